@@ -1,0 +1,1 @@
+"""The commands. Run `python -m pipelines` for a list."""

@@ -1,0 +1,61 @@
+"""What every command shares: its parser, and errors as one message."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+
+def make_parser(name: str, doc: str | None) -> argparse.ArgumentParser:
+    """Return a parser with --overwrite. `doc` is the module's docstring, with an example."""
+    parser = argparse.ArgumentParser(
+        prog=f"python -m pipelines.{name}",
+        description=doc,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace existing outputs")
+    return parser
+
+
+def add_seed(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=natural, default=0, help="random seed (default 0)")
+
+
+def natural(text: str) -> int:
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError(f"{text} is negative")
+    return int(text)
+
+
+def positive_int(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not 1 or more")
+    return int(text)
+
+
+def positive_float(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return float(text)
+
+
+def report_written(*paths: Path) -> None:
+    print("Wrote", *(f"  {path}" for path in paths), sep="\n")
+
+
+def run(main: Callable[[], None]) -> None:
+    """Run `main`, and end with one message, not a traceback, if the input was bad."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # A scheduler's SIGTERM then unwinds like Ctrl-C, which removes half-written files.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)

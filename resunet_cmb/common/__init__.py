@@ -1,0 +1,1 @@
+"""What both systems use. It imports nothing else of ours."""
