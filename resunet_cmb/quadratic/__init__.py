@@ -1,0 +1,1 @@
+"""Quadratic estimators and their noise forecasts."""

@@ -1,0 +1,107 @@
+"""Noise forecasts of the plain and the iterated quadratic estimators."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from scipy import fft
+
+from resunet_cmb.common.experiment import Experiment
+from resunet_cmb.common.flat_simulation import DISTORTIONS
+from resunet_cmb.common.flat_sky import ARCMIN, PAPER_PIXEL, Grid
+from resunet_cmb.common.spectra import ELL, LMAX, Spectra
+from resunet_cmb.quadratic.couplings import Couplings
+
+PAPER_LMAX = 6100
+ITERATIONS = 25
+_NOISE_FLOOR = 1e-14  # µK², so that a noiseless experiment has finite weights
+
+
+class Forecast(NamedTuple):
+    """N_L of α, κ and τ for L = 0 to 7000."""
+
+    plain: dict[str, np.ndarray]
+    iterated: dict[str, np.ndarray]
+
+
+class Iteration(NamedTuple):
+    """One round of the iterated estimator, as curves for ℓ = 0 to 7000."""
+
+    b_power: np.ndarray  # what the earlier rounds left, without the instrument's noise
+    response: np.ndarray  # 1 / N_L, [field, L]
+
+
+class Theory:
+    """The estimators' sums for one noise curve, on a Fourier plane with modes `spacing` apart.
+
+    The E mode lies on the map's grid and the other mode runs to `lmax`, as in the paper.
+    """
+
+    def __init__(
+        self,
+        spectra: Spectra,
+        noise: np.ndarray,
+        *,
+        pixel: float = PAPER_PIXEL,
+        spacing: float = 48.0,
+        lmax: float = PAPER_LMAX,
+    ) -> None:
+        nyquist = Grid(pixel=pixel).nyquist
+        side = fft.next_fast_len(math.ceil((min(nyquist, lmax) + lmax + LMAX) / spacing), True)
+        self.plane = plane = Grid((side, side), 2 * math.pi / (side * spacing) / ARCMIN)
+        self.couplings = Couplings(plane)
+        self.in_range = (plane.ell > 0) & (plane.ell < lmax)
+        self.on_grid = self.in_range & np.all(abs(plane.wavevector) < nyquist, axis=0)
+        self.noise = np.interp(plane.ell, ELL, noise) + _NOISE_FLOOR
+        self.ee = plane.on_modes(spectra.ee) * self.on_grid
+        self.ee_lensed = plane.on_modes(spectra.ee_lensed)
+        # Without noise the B power from beyond the tables matters; α and κ fall there as 1 / L².
+        tail = (plane.ell > 0) * (LMAX / np.maximum(plane.ell, LMAX)) ** 2
+        self.fields = tail * [np.interp(plane.ell, ELL, getattr(spectra, f)) for f in DISTORTIONS]
+        self.bb = self.couplings.b_power(self.ee, self.fields)
+
+    def plain(self, with_ee: bool = False) -> np.ndarray:
+        """1 / N_L with nothing undone, [field, L]."""
+        response = self._eb(self.ee**2 / (self.ee_lensed + self.noise), self.bb)
+        return self._curve(response + (self._ee() if with_ee else 0))
+
+    def iterations(self, with_ee: bool = False) -> Iterator[Iteration]:
+        """Each round removes the B power that Wiener-filtered E, α, κ and τ predict."""
+        known_e = self.ee**2 / (self.ee + self.noise)
+        from_ee = self._ee() if with_ee else 0
+        left = self.bb
+        while True:
+            response = np.maximum(self._eb(known_e, left) + from_ee, 0)
+            yield Iteration(self._curve(left), self._curve(response))
+            known_fields = self.fields**2 * response / (1 + self.fields * response)
+            left = np.maximum(self.bb - self.couplings.b_power(known_e, known_fields), 0)
+
+    def _eb(self, e_weight: np.ndarray, b_power: np.ndarray) -> np.ndarray:
+        return self.couplings.eb_response(e_weight, self.in_range / (abs(b_power) + self.noise))
+
+    def _ee(self) -> np.ndarray:
+        return self.couplings.ee_response(self.ee, self.on_grid / (self.ee_lensed + self.noise))
+
+    def _curve(self, modes: np.ndarray) -> np.ndarray:
+        rings = np.log(np.maximum(self.plane.ring_mean(modes)[..., 1:], 1e-30))
+        centres = np.log(self.plane.ring_ell[1:])
+        log_ell = np.log(np.maximum(ELL, 1))
+        return np.exp(np.apply_along_axis(lambda ring: np.interp(log_ell, centres, ring), -1, rings))
+
+
+@lru_cache(maxsize=16)
+def forecast(
+    experiment: Experiment,
+    spectra: Spectra | None = None,
+    *,
+    pixel: float = PAPER_PIXEL,
+    with_ee: bool = False,
+) -> Forecast:
+    """Return the EB noise curves, or those of EB and EE together."""
+    theory = Theory(spectra or Spectra.of(), experiment.deconvolved_noise(ELL), pixel=pixel)
+    last = next(islice(theory.iterations(with_ee), ITERATIONS - 1, None))
+    curves = (theory.plain(with_ee), last.response)
+    return Forecast(*(dict(zip(DISTORTIONS, 1 / response, strict=True)) for response in curves))

@@ -1,0 +1,90 @@
+"""The paper's scores: the bias A_ℓ, the noise N_ℓ and R², from tapered maps."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import fft
+
+from resunet_cmb.common.flat_sky import Grid
+
+BANDS = (50, 250, 500, 1000, 1500, 2000, 3000)
+_JACKKNIFE_GROUPS = 32
+
+
+class Measured(NamedTuple):
+    value: np.ndarray
+    error: np.ndarray  # Monte Carlo standard error
+
+
+class Scores:
+    """Gathers the spectra of truths and estimates. Its memory does not grow with their number."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self.taper = grid.paper_taper()
+        self.count = 0
+        self._calls = 0
+        # For each field [group, (truth, estimate, cross), ring], and the skies in each group.
+        self._sums: dict[str, np.ndarray] = {}
+        self._skies = np.zeros(_JACKKNIFE_GROUPS)
+
+    @property
+    def fields(self) -> list[str]:
+        return list(self._sums)
+
+    def add(self, truth: Mapping[str, np.ndarray], estimate: Mapping[str, np.ndarray]) -> None:
+        """Add a batch of tapered truths and tapered estimates, for each field that both have."""
+        group = self._calls % _JACKKNIFE_GROUPS
+        for name in (name for name in truth if name in estimate):
+            true, found = fft.fft2(truth[name]), fft.fft2(estimate[name])
+            pairs = ((true, true), (found, found), (true, found))
+            power = np.array([self.grid.cross_power(*pair).sum(0) for pair in pairs], float)
+            rings = self.grid.ring_mean(power) / np.mean(self.taper**2)
+            self._sums.setdefault(name, np.zeros((_JACKKNIFE_GROUPS, *rings.shape)))[group] += rings
+        self._skies[group] += len(true)
+        self.count += len(true)
+        self._calls += 1
+
+    def spectra(self, name: str) -> np.ndarray:
+        """The mean spectra of truth, of estimate and of the two crossed, [3, ring]."""
+        return self._sums[name].sum(0) / self.count
+
+    def bias(self, name: str, edges: Sequence[float] | None = None) -> Measured:
+        """A_ℓ = <C^θθ> / <C^θθ′>, in rings or averaged over bands."""
+        true, _, cross = self._resampled(name)
+        return self._measured(true / cross, edges)
+
+    def noise(self, name: str, edges: Sequence[float] | None = None) -> Measured:
+        """N_ℓ = A_ℓ² <C^θ′θ′> - <C^θθ>, in rings or averaged over bands."""
+        true, found, cross = self._resampled(name)
+        return self._measured((true / cross) ** 2 * found - true, edges)
+
+    def power(self, name: str, gain: np.ndarray, edges: Sequence[float] | None = None) -> Measured:
+        """The power of the estimate once its rings are multiplied by `gain`."""
+        return self._measured(gain**2 * self._resampled(name)[1], edges)
+
+    def response(self, name: str, edges: Sequence[float]) -> Measured:
+        """The mean of <C^θθ′> / <C^θθ> over each band's modes."""
+        true, _, cross = self._resampled(name)
+        return self._measured(cross / true, edges)
+
+    def correlation(self, name: str, edges: Sequence[float]) -> Measured:
+        true, found, cross = self._resampled(name)
+        return self._measured(cross / np.sqrt(true * found), edges)
+
+    def r_squared(self, name: str) -> float:
+        """1 - <(θ - θ′)²> / <θ²>."""
+        true, found, cross = self.spectra(name) @ np.bincount(self.grid.ring.ravel())
+        return float((2 * cross - found) / true)
+
+    def _resampled(self, name: str) -> np.ndarray:
+        """Mean spectra [3, 1 + group, ring]: of all skies, then with each group left out."""
+        used = self._skies > 0
+        sums, skies = self._sums[name][used], self._skies[used, None, None]
+        left_out = (sums.sum(0) - sums) / np.where(skies < self.count, self.count - skies, np.nan)
+        return np.moveaxis(np.concatenate([[self.spectra(name)], left_out]), 1, 0)
+
+    def _measured(self, rings: np.ndarray, edges: Sequence[float] | None) -> Measured:
+        values = rings if edges is None else self.grid.band_mean(rings[:, self.grid.ring], edges)
+        return Measured(values[0], values[1:].std(0) * np.sqrt(len(values) - 2))
