@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from resunet_cmb.common.devices import Devices
+
 
 def make_parser(name: str, doc: str | None) -> argparse.ArgumentParser:
     """Return a parser with --overwrite. `doc` is the module's docstring, with an example."""
@@ -23,6 +25,29 @@ def make_parser(name: str, doc: str | None) -> argparse.ArgumentParser:
 
 def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=natural, default=0, help="random seed (default 0)")
+
+
+def add_long_run_options(parser: argparse.ArgumentParser) -> None:
+    """The options of both training commands for resuming and for many devices."""
+    add = parser.add_argument_group("long runs and many devices").add_argument
+    add("--resume", action="store_true", help="continue the killed run in --out")
+    add("--devices", type=positive_int, default=1, help="GPUs, or parts of the CPU, on each host")
+    add("--mixed-precision", action="store_true", help="bfloat16 convolutions (paper preset only)")
+    add("--coordinator", metavar="HOST:PORT", help="where process 0 listens, for several hosts")
+    add("--processes", type=positive_int, default=1, help="how many hosts take part")
+    add("--process-id", type=natural, default=0, help="this host's number, from 0")
+
+
+def chosen_devices(options: argparse.Namespace) -> Devices:
+    if options.resume and options.out is None:
+        raise ValueError("--resume needs --out, the folder of the run to continue.")
+    return Devices(
+        options.devices,
+        options.mixed_precision,
+        options.coordinator,
+        options.processes,
+        options.process_id,
+    )
 
 
 def natural(text: str) -> int:

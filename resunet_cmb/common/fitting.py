@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from resunet_cmb.common.devices import Devices, own_share
 from resunet_cmb.common.outputs import atomic_write, write_csv
 
 CHECKPOINT = "checkpoint.npz"
@@ -39,22 +40,25 @@ class Schedule:
 def fit(
     model: keras.Model,
     feed: Feed,
-    validation: Any,
+    validation: Sequence[Batch],
     schedule: Schedule,
     folder: Path,
     *,
     resume: bool = False,
     settings: dict[str, Any] | None = None,
     callbacks: Iterable[keras.callbacks.Callback] = (),
+    devices: Devices | None = None,
 ) -> list[dict[str, float]]:
     """Train a built, compiled model, leave it at its best weights and return the history.
 
     Args:
-        validation: A sequence of batches, or a finite dataset that Keras accepts.
+        validation: A sequence of batches, which may read or draw each one when it is asked for.
         folder: Gets history.csv and checkpoint.npz after every epoch.
         resume: Continue from the folder's checkpoint.
         settings: What defines the run. Resuming with other settings is refused.
+        devices: Those in whose scope the model was built. Every process draws the same batches.
     """
+    devices = devices or Devices()
     plateau = keras.callbacks.ReduceLROnPlateau(
         factor=schedule.plateau_factor,
         patience=schedule.plateau_patience,
@@ -62,17 +66,15 @@ def fit(
         min_delta=0.0,
     )
     stopping = _EarlyStopping(schedule)
-    checkpoint = _Checkpoint(folder, [plateau, stopping], settings or {})
+    checkpoint = _Checkpoint(folder, [plateau, stopping], settings or {}, devices.is_chief)
     checkpoint.set_model(model)
     if resume:
         checkpoint.restore()
     done = len(checkpoint.history)
     if done < schedule.epochs and not checkpoint.stopped_early:
         model.fit(
-            feed(done * schedule.steps_per_epoch),
-            validation_data=_Batches(validation)
-            if isinstance(validation, Sequence)
-            else validation,
+            (own_share(batch, devices) for batch in feed(done * schedule.steps_per_epoch)),
+            validation_data=_Batches(validation, devices),
             epochs=schedule.epochs,
             initial_epoch=done,
             steps_per_epoch=schedule.steps_per_epoch,
@@ -101,16 +103,29 @@ def spoken_duration(seconds: float) -> str:
     return f"{seconds:.0f} seconds"
 
 
+class LazyBatches(Sequence[Batch]):
+    """Batches that are read or drawn when they are asked for, and so take no memory."""
+
+    def __init__(self, make: Callable[[int], Batch], count: int) -> None:
+        self.make, self.steps = make, range(count)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.make(self.steps[index])
+
+
 class _Batches(keras.utils.PyDataset):
-    def __init__(self, batches: Sequence[Batch]) -> None:
+    def __init__(self, batches: Sequence[Batch], devices: Devices) -> None:
         super().__init__()
-        self.batches = batches
+        self.batches, self.devices = batches, devices
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __getitem__(self, index: int) -> Batch:
-        return self.batches[index]
+        return own_share(self.batches[index], self.devices)
 
 
 class _EarlyStopping(keras.callbacks.EarlyStopping):
@@ -139,9 +154,11 @@ class _Annealing(keras.callbacks.Callback):
 class _Checkpoint(keras.callbacks.Callback):
     """Keeps the best model and all that resuming needs, in one file so that they always agree."""
 
-    def __init__(self, folder: Path, patient: list[Any], settings: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, patient: list[Any], settings: dict[str, Any], writes: bool
+    ) -> None:
         super().__init__()
-        self.folder, self.patient = folder, patient
+        self.folder, self.patient, self.writes = folder, patient, writes
         self.settings = json.loads(json.dumps(settings))
         self.history: list[dict[str, float]] = []
         self.best_weights: list[np.ndarray] = []
@@ -185,6 +202,8 @@ class _Checkpoint(keras.callbacks.Callback):
             print("The loss is no longer finite. Training stops and keeps the best model so far.")
             self.model.stop_training = True
         self.history.append({"epoch": epoch + 1} | {k: float(v) for k, v in logs.items()})
+        if not self.writes:
+            return
         state = {
             "format_version": CHECKPOINT_VERSION,
             "settings": self.settings,
@@ -224,9 +243,9 @@ class _Progress(keras.callbacks.Callback):
         now = time.monotonic()
         self.steps += 1
         minutes = self.schedule.minutes
-        if self.steps == 1:
-            self.compiled = now
-        elif self.steps == 1 + self.TIMED_STEPS:
+        if self.steps <= 2:  # TensorFlow may trace the second step again
+            self.compiled = self.spoke = now
+        elif self.steps == 2 + self.TIMED_STEPS:
             step = (now - self.compiled) / self.TIMED_STEPS
             total = min(step * self.steps_left, 60 * (minutes or math.inf))
             self._say(

@@ -30,6 +30,7 @@ class Stream(IntEnum):
     CALIBRATION = 3
     SCORING = 4
     FIXED_FIELDS = 5
+    MASKS = 6
 
 
 def sky_rng(seed: int, stream: Stream, index: int) -> np.random.Generator:

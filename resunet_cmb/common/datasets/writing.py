@@ -1,0 +1,96 @@
+"""Writing a dataset on many cores, so that a killed job can go on where it stopped."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from resunet_cmb.common.datasets.header import DTYPE, Example, Header
+from resunet_cmb.common.datasets.reading import file_format
+from resunet_cmb.common.outputs import PathLike, require_free, write_json
+from resunet_cmb.common.workers import ordered_map
+
+_CHUNK_BYTES = 16 << 20
+
+
+def write_dataset(
+    path: PathLike,
+    header: Header,
+    make_example: Callable[[int], Example],
+    *,
+    workers: int | None = None,
+    mpi: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Write `make_example(i)`, which must be picklable, for each i below `header.count`.
+
+    The work lies in the folder `path`.partial until it is whole. A second call continues it.
+    """
+    path = Path(path)
+    layout = file_format(path)
+    if not hasattr(layout, "create"):
+        raise ValueError(f"Datasets are written as .h5 or .tfrecord, not as {path.suffix}.")
+    require_free(path, overwrite=overwrite)
+    folder = path.with_name(f"{path.name}.partial")
+    data, progress = folder / "data", folder / "progress.json"
+    recipe = hashlib.sha256(header.to_json().encode()).hexdigest()
+    done = _examples_done(progress, recipe, overwrite) if data.exists() else 0
+    _require_space(path, (header.count - done) * header.example_bytes)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise ValueError(f"Another job is writing {path}. Wait for it, or stop it.") from None
+        if done:
+            print(f"Continuing after {done} of {header.count} skies.")
+        else:
+            progress.unlink(missing_ok=True)
+            layout.create(data, header)
+        size = max(1, _CHUNK_BYTES // header.example_bytes)
+        chunks = [range(i, min(i + size, header.count)) for i in range(done, header.count, size)]
+        made = ordered_map(partial(_make_chunk, make_example), chunks, workers=workers, mpi=mpi)
+        with tqdm(total=header.count, initial=done, unit=" skies", delay=2) as bar:
+            for chunk, examples in zip(chunks, made, strict=True):
+                layout.write(data, header, chunk.start, examples)
+                with data.open("rb") as file:
+                    os.fsync(file.fileno())
+                write_json(progress, {"recipe": recipe, "done": chunk.stop})
+                bar.update(len(chunk))
+        layout.finish(data)
+        data.replace(path)
+    shutil.rmtree(folder)
+
+
+def _make_chunk(make_example: Callable[[int], Example], indices: range) -> Example:
+    examples = [make_example(index) for index in indices]
+    return {name: np.array([example[name] for example in examples], DTYPE) for name in examples[0]}
+
+
+def _examples_done(progress: Path, recipe: str, overwrite: bool) -> int:
+    if not progress.exists():
+        return 0
+    state = json.loads(progress.read_text())
+    if state["recipe"] != recipe and not overwrite:
+        raise ValueError(
+            f"{progress.parent} holds an unfinished dataset with other settings. Continue it with "
+            "the options that began it, or pass --overwrite to start anew."
+        )
+    return state["done"] if state["recipe"] == recipe else 0
+
+
+def _require_space(path: Path, needed: int) -> None:
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    free = shutil.disk_usage(folder).free
+    if 1.01 * needed > free:
+        raise ValueError(
+            f"The dataset needs {needed / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free. "
+            "Write it elsewhere, or lower --count."
+        )

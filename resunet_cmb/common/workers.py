@@ -1,0 +1,72 @@
+"""Spreading independent jobs over threads, processes or MPI ranks, in order and in flat memory."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import TypeVar
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def available_cores() -> int:
+    """The cores that this process may use, which on a cluster is not all that the node has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def ordered_map(
+    work: Callable[[Job], Result],
+    jobs: Sequence[Job],
+    *,
+    workers: int | None = None,
+    threads: bool = False,
+    mpi: bool = False,
+) -> Iterator[Result]:
+    """Yield `work(job)` for each job. `Executor.map` would hold every result at once."""
+    workers = min(workers or available_cores(), len(jobs))
+    pool: Executor
+    if mpi:
+        pool = _mpi_pool()
+        workers = pool.num_workers  # type: ignore[attr-defined]
+    elif workers <= 1:
+        yield from map(work, jobs)
+        return
+    elif threads:
+        pool = ThreadPoolExecutor(workers)
+    else:
+        # Forking hangs once OpenMP or TensorFlow has started.
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+    try:
+        running = deque(pool.submit(work, job) for job in jobs[: workers + 1])
+        for job in jobs[workers + 1 :]:
+            yield running.popleft().result()
+            running.append(pool.submit(work, job))
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _mpi_pool() -> Executor:
+    try:
+        from mpi4py.futures import MPIPoolExecutor
+    except (ImportError, RuntimeError) as error:
+        raise ValueError(
+            f"MPI needs an MPI library and mpi4py (the package's mpi extra): {error}"
+        ) from error
+    return MPIPoolExecutor()
+
+
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and end with it even if it is killed."""
+
+    def end_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
