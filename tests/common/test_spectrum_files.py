@@ -1,0 +1,70 @@
+import gzip
+
+import camb
+import healpy as hp
+import numpy as np
+import pytest
+
+from resunet_cmb.common.spectrum_files import SPECTRUM_NAMES, read_spectra, read_table
+
+ELL = np.arange(30)
+CL = np.outer([1e3, 10, 0.1, -30], (ELL > 1) / (ELL + 1) ** 2)
+DL = CL * ELL * (ELL + 1) / (2 * np.pi)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# l cl\n2 0.5\n3 -1e-3\n",
+        "\ufeffl,cl\r\n2,0.5\r\n3,-0.001\r\n,\r\n",
+        'Our spectrum\n\n"l";"cl";\n"2";"0.5";\n"3";"−1E-3";\n',
+        "#  made by hand\n#\tl\tcl\n#\n2\t.5  # first\n\n3\t-1D-3",
+        "l, cl\r2, 0.5\r3, -0.001\r",
+    ],
+)
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_table_reads_alike_however_it_was_saved(tmp_path, text, zipped):
+    path = tmp_path / ("table.txt.gz" if zipped else "table.txt")
+    path.write_bytes(gzip.compress(text.encode()) if zipped else text.encode())
+    table = read_table(path)
+    assert table.names == ("l", "cl")
+    np.testing.assert_array_equal(table.values, [[2, 0.5], [3, -1e-3]])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("2;0,5\n3;0,25\n", "line 1: '0,5'"),
+        ("2 0,5\n3 0,25\n", "line 1: '0,5'"),
+        ("2 0.5\n3 nan\n", "line 2: 'nan'"),
+        ("2,,0.5\n", "line 1: ''"),
+        ("2 0.5\n3\n", "line 2 has 1 columns"),
+        ("2 0.5\nTotal 0.5\n", "line 2: 'Total'"),
+        ("# nothing\n", "no rows"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_by_line(tmp_path, text, message):
+    (tmp_path / "t.txt").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_table(tmp_path / "t.txt")
+
+
+def test_spectra_read_alike_from_camb_healpy_and_numpy(tmp_path):
+    camb.results.save_cmb_power_array(str(tmp_path / "camb.txt"), DL.T, "TT EE BB TE", lmin=2)
+    hp.write_cl(tmp_path / "healpy.fits", CL)
+    np.savetxt(tmp_path / "plain.txt", CL.T)
+    named = np.column_stack([ELL, DL[0], CL[3], CL[1], CL[2]])
+    np.savetxt(tmp_path / "named.csv", named, delimiter=",", header="ell,Dl_TT,Cl_TE,C_EE,C_BB")
+    for path in tmp_path.iterdir():
+        spectra = read_spectra(path)
+        np.testing.assert_allclose([spectra.cl[name] for name in SPECTRUM_NAMES], CL, rtol=1e-6)
+        assert spectra.unit == ("uK" if path.name == "camb.txt" else "")
+
+
+def test_a_spectrum_that_may_be_cl_or_dl_or_skips_multipoles_is_refused(tmp_path):
+    np.savetxt(tmp_path / "s.txt", np.column_stack([ELL, DL[0]]))
+    with pytest.raises(ValueError, match="C_ℓ or D_ℓ"):
+        read_spectra(tmp_path / "s.txt")
+    np.savetxt(tmp_path / "s.txt", np.column_stack([ELL, DL[0]])[::2], header="l Dl_TT")
+    with pytest.raises(ValueError, match="every ℓ"):
+        read_spectra(tmp_path / "s.txt")
