@@ -13,8 +13,18 @@ _JACKKNIFE_GROUPS = 32
 
 
 class Measured(NamedTuple):
-    value: np.ndarray
-    error: np.ndarray  # Monte Carlo standard error
+    """Values from all skies, and then with each group of skies left out."""
+
+    resamples: np.ndarray
+
+    @property
+    def value(self) -> np.ndarray:
+        return self.resamples[0]
+
+    @property
+    def error(self) -> np.ndarray:
+        """The Monte Carlo standard error, by jackknife."""
+        return self.resamples[1:].std(0) * np.sqrt(len(self.resamples) - 2)
 
 
 class Scores:
@@ -24,7 +34,6 @@ class Scores:
         self.grid = grid
         self.taper = grid.paper_taper()
         self.count = 0
-        self._calls = 0
         # For each field [group, (truth, estimate, cross), ring], and the skies in each group.
         self._sums: dict[str, np.ndarray] = {}
         self._skies = np.zeros(_JACKKNIFE_GROUPS)
@@ -34,17 +43,16 @@ class Scores:
         return list(self._sums)
 
     def add(self, truth: Mapping[str, np.ndarray], estimate: Mapping[str, np.ndarray]) -> None:
-        """Add a batch of tapered truths and tapered estimates, for each field that both have."""
-        group = self._calls % _JACKKNIFE_GROUPS
+        """Add one sky's tapered truths and tapered estimates, for each field that both have."""
+        group = self.count % _JACKKNIFE_GROUPS
         for name in (name for name in truth if name in estimate):
             true, found = fft.fft2(truth[name]), fft.fft2(estimate[name])
             pairs = ((true, true), (found, found), (true, found))
-            power = np.array([self.grid.cross_power(*pair).sum(0) for pair in pairs], float)
+            power = np.array([self.grid.cross_power(*pair) for pair in pairs], float)
             rings = self.grid.ring_mean(power) / np.mean(self.taper**2)
             self._sums.setdefault(name, np.zeros((_JACKKNIFE_GROUPS, *rings.shape)))[group] += rings
-        self._skies[group] += len(true)
-        self.count += len(true)
-        self._calls += 1
+        self._skies[group] += 1
+        self.count += 1
 
     def spectra(self, name: str) -> np.ndarray:
         """The mean spectra of truth, of estimate and of the two crossed, [3, ring]."""
@@ -60,9 +68,13 @@ class Scores:
         true, found, cross = self._resampled(name)
         return self._measured((true / cross) ** 2 * found - true, edges)
 
-    def power(self, name: str, gain: np.ndarray, edges: Sequence[float] | None = None) -> Measured:
-        """The power of the estimate once its rings are multiplied by `gain`."""
-        return self._measured(gain**2 * self._resampled(name)[1], edges)
+    def power(self, name: str, edges: Sequence[float] | None = None) -> Measured:
+        """<C^θ′θ′>, in rings or averaged over bands."""
+        return self._measured(self._resampled(name)[1], edges)
+
+    def signal(self, name: str, edges: Sequence[float] | None = None) -> Measured:
+        """<C^θθ>, in rings or averaged over bands."""
+        return self._measured(self._resampled(name)[0], edges)
 
     def response(self, name: str, edges: Sequence[float]) -> Measured:
         """The mean of <C^θθ′> / <C^θθ> over each band's modes."""
@@ -86,5 +98,6 @@ class Scores:
         return np.moveaxis(np.concatenate([[self.spectra(name)], left_out]), 1, 0)
 
     def _measured(self, rings: np.ndarray, edges: Sequence[float] | None) -> Measured:
-        values = rings if edges is None else self.grid.band_mean(rings[:, self.grid.ring], edges)
-        return Measured(values[0], values[1:].std(0) * np.sqrt(len(values) - 2))
+        if edges is None:
+            return Measured(rings)
+        return Measured(self.grid.band_mean(rings[:, self.grid.ring], edges))

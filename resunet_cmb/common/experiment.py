@@ -1,14 +1,16 @@
 """An instrument: its noise and its beam."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from resunet_cmb.common.flat_sky import ARCMIN
+from resunet_cmb.common.flat_sky import ARCMIN, cosine_ramp
 
 PAPER_BEAMS = {0.0: 0.0, 0.2: 1.0, 1.0: 1.4, 2.0: 1.4}
+_ROLL_OFF = 0.1  # the share of lmin and lmax over which the band's filter falls to zero
+_CUT_POWER = 1e-7  # µK²: the noise that stands for what the filter takes away
 
 
 def gaussian_beam(ell: np.ndarray, fwhm: float) -> np.ndarray:
@@ -39,6 +41,9 @@ class Experiment:
     beam: float  # FWHM in arcmin
     noise_curve: Curve | None = None  # C_ℓ of the noise in E and in B, in place of the white level
     transfer_curve: Curve | None = None  # multiplies the beam
+    pixel_side: float = 0.0  # arcmin, if pixels average the sky and so have a window
+    lmin: float = 0.0
+    lmax: float = math.inf
 
     def __post_init__(self) -> None:
         for name, unit in (("noise", "µK-arcmin"), ("beam", "arcmin")):
@@ -59,8 +64,25 @@ class Experiment:
         return f"{self.noise:g} µK-arcmin with a {self.beam:g}′ beam"
 
     def transfer(self, ell: np.ndarray) -> np.ndarray:
-        beam = gaussian_beam(ell, self.beam)
+        """What multiplies the sky's modes but not the noise's."""
+        pixel_window = np.exp(-((ell * self.pixel_side * ARCMIN) ** 2) / 24)
+        beam = gaussian_beam(ell, self.beam) * pixel_window
         return beam if self.transfer_curve is None else beam * self.transfer_curve(ell)
+
+    @property
+    def is_band_limited(self) -> bool:
+        return self.lmin > 0 or self.lmax < math.inf
+
+    def band(self, ell: np.ndarray) -> np.ndarray:
+        """The filter on sky and noise alike that keeps lmin to lmax."""
+        rising = cosine_ramp((ell / self.lmin - 1) / _ROLL_OFF) if self.lmin else 1
+        return rising * cosine_ramp((1 - ell / self.lmax) / _ROLL_OFF)
+
+    def with_noise_times(self, factor: float) -> "Experiment":
+        """The same instrument with `factor` times the noise in amplitude."""
+        curve = self.noise_curve
+        scaled = curve and Curve.of(curve.ell, factor**2 * np.array(curve.values))
+        return replace(self, noise=self.noise * factor, noise_curve=scaled)
 
     def noise_power(self, ell: np.ndarray) -> np.ndarray:
         """C_ℓ of the noise in the Q, U, E or B map, in µK²."""
@@ -69,5 +91,7 @@ class Experiment:
         return np.full(np.shape(ell), 2 * (self.noise * ARCMIN) ** 2)
 
     def deconvolved_noise(self, ell: np.ndarray) -> np.ndarray:
-        """The noise power once the beam is divided out."""
-        return self.noise_power(ell) / np.maximum(self.transfer(ell), 1e-8) ** 2
+        """The noise power once the beam is divided out. Outside the band it is huge."""
+        band = self.band(ell)
+        noise = self.noise_power(ell) + (1 - band) * _CUT_POWER
+        return noise / np.maximum(self.transfer(ell) * band**2, 1e-8) ** 2

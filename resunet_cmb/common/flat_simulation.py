@@ -21,6 +21,12 @@ ENGINES = ("fft", "orphics")
 BOX_WIDTH = 1.5  # a cut patch comes from a periodic sky at least this much wider
 
 
+def output_fields(outputs: int) -> tuple[str, ...]:
+    if outputs not in (3, 4):
+        raise ValueError(f"outputs must be 4, or 3 for the network without α, not {outputs}.")
+    return FIELDS[-outputs:]
+
+
 class Stream(IntEnum):
     """Separate families of skies, so that no seed lets one purpose see the skies of another."""
 
@@ -31,6 +37,8 @@ class Stream(IntEnum):
     SCORING = 4
     FIXED_FIELDS = 5
     MASKS = 6
+    PRIMORDIAL_B = 7
+    LONG_MODES = 8
 
 
 def sky_rng(seed: int, stream: Stream, index: int) -> np.random.Generator:
@@ -103,12 +111,14 @@ class Simulator:
         stream: Stream = Stream.USER,
         scale: Mapping[str, float] | None = None,
         primordial_b: np.ndarray | None = None,
+        noise_scale: np.ndarray | float = 1.0,
     ) -> Sky:
         """Return one sky.
 
         Args:
             scale: Factors on α, κ, τ or E. All else is unchanged, which makes paired skies.
             primordial_b: A B map on `box`, to add before the distortions.
+            noise_scale: A factor on the noise in each pixel.
         """
         rng = sky_rng(seed, stream, index)
         is_null = rng.random() < self.null_fraction
@@ -123,7 +133,7 @@ class Simulator:
         truth = fft.irfft2(modes, self.box.shape)
         observed = self._engine.observe(modes, truth, primordial_b)
         ny, nx = self.grid.shape
-        q, u = observed[:, :ny, :nx] + draw_noise(self.experiment, self.grid, rng=rng)
+        q, u = observed[:, :ny, :nx] + noise_scale * draw_noise(self.experiment, self.grid, rng=rng)
         return Sky(q, u, *truth[:, :ny, :nx])
 
     def _draw_modes(self, rng: np.random.Generator) -> np.ndarray:
@@ -152,9 +162,10 @@ class Simulator:
 def draw_noise(experiment: Experiment, grid: Grid, *, rng: np.random.Generator) -> np.ndarray:
     """Return noise in Q and U, [2, y, x]."""
     white = rng.standard_normal((2, *grid.shape), dtype=np.float32)
-    if experiment.noise_curve is None:
+    if experiment.noise_curve is None and not experiment.is_band_limited:
         return white * np.float32(np.sqrt(experiment.noise_power(np.zeros(()))) / grid.step)
-    return filter_maps(white, np.sqrt(experiment.noise_power(grid.ell)) / grid.step)
+    amplitude = np.sqrt(experiment.noise_power(grid.ell)) * experiment.band(grid.ell)
+    return filter_maps(white, amplitude / grid.step)
 
 
 class FourierEngine:
@@ -165,7 +176,7 @@ class FourierEngine:
         half = np.s_[..., : box.shape[1] // 2 + 1]
         self.qu_per_e = np.stack([box.spin.real, box.spin.imag])[half].astype(np.float32)
         self.deflection_per_kappa = (1j * box.deflection_per_kappa[half]).astype(np.complex64)
-        self.transfer = experiment.transfer(box.ell).astype(np.float32)
+        self.transfer = (experiment.transfer(box.ell) * experiment.band(box.ell)).astype(np.float32)
         self.positions = np.indices(box.shape, dtype=np.float32)
 
     def observe(

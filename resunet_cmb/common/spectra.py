@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -29,9 +30,10 @@ class Spectra:
     tau: np.ndarray
     alpha: np.ndarray
 
-    @classmethod
+    @staticmethod
+    @lru_cache(maxsize=16)
     def of(
-        cls, cosmology: Cosmology | None = None, alpha_amplitude: float = PAPER_ALPHA_AMPLITUDE
+        cosmology: Cosmology | None = None, alpha_amplitude: float = PAPER_ALPHA_AMPLITUDE
     ) -> "Spectra":
         """Return the paper's spectra, or those of another cosmology or α amplitude (deg²)."""
         spectra = replace(_fiducial(), alpha=scale_invariant(alpha_amplitude))
@@ -39,6 +41,10 @@ class Spectra:
             return spectra
         computed = camb_spectra(cosmology, LMAX)
         return replace(spectra, **{name: computed[name] for name in CAMB_COLUMNS})
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Sequence[float]]) -> "Spectra":
+        return cls(**{name: np.array(cl) for name, cl in stored.items()})
 
     def as_dict(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

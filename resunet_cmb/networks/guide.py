@@ -20,7 +20,8 @@ from resunet_cmb.quadratic.forecasts import Theory
 TABLE_SIZE = 384
 # Lensing carries power past the grid's Nyquist frequency, which then acts as noise.
 ALIAS_POWER = 3e-10  # µK²
-_STAGES_PER_ROUND = 2  # a stage is a damped round
+_LEAST_NOISE = 3e-9  # µK². Filters that expect less ask for more than the stages can reach.
+_ROUNDS = 3  # of the forecast, over which the stages are spread: a stage is a damped round
 _LONGEST_MODE = 40.0  # the prior on longer modes is this one's
 NOISE_ANCHORS = (0.2, 0.45, 1.0, 2.2, 6.0, 30.0)  # µK-arcmin
 
@@ -80,9 +81,9 @@ def make_guide(experiment: Experiment, spectra: Spectra, pixel: float, stages: i
     def total(power: np.ndarray) -> np.ndarray:
         return np.trapezoid(power * ell / (2 * np.pi), ell)
 
-    noise_curve = experiment.deconvolved_noise(ELL) + ALIAS_POWER
+    noise_curve = np.maximum(experiment.deconvolved_noise(ELL) + ALIAS_POWER, _LEAST_NOISE)
     theory = Theory(spectra, noise_curve, pixel=pixel, spacing=96.0)
-    rounds = list(islice(theory.iterations(with_ee=True), stages // _STAGES_PER_ROUND + 2))
+    rounds = list(islice(theory.iterations(with_ee=True), _ROUNDS + 1))
     b_left, response = (
         _between(table(np.array(logs)), stages) for logs in zip(*rounds, strict=True)
     )
@@ -115,8 +116,8 @@ def make_guide(experiment: Experiment, spectra: Spectra, pixel: float, stages: i
 
 def _between(rounds: np.ndarray, stages: int) -> np.ndarray:
     """Interpolate positive curves geometrically from rounds to stages."""
-    whole, part = np.divmod(np.arange(stages), _STAGES_PER_ROUND)
-    share = (part / _STAGES_PER_ROUND).reshape(-1, *[1] * (rounds.ndim - 1))
+    whole, part = np.divmod(_ROUNDS * np.arange(stages), stages)
+    share = (part / stages).reshape(-1, *[1] * (rounds.ndim - 1))
     return rounds[whole] ** (1 - share) * rounds[whole + 1] ** share
 
 

@@ -110,6 +110,12 @@ class GuidedModel(keras.Model):
         ):
             variable.assign(table)
 
+    def predict(self, x: Any, *arguments: Any, **options: Any) -> dict[str, np.ndarray]:
+        """Arrays take the path that compiles once and uses every core. Datasets take Keras's."""
+        if not isinstance(x, np.ndarray) or not hasattr(self, "trained"):
+            return super().predict(x, *arguments, **options)
+        return self.trained().predict(x)
+
     def call(self, qu: Tensor) -> dict[str, Tensor]:
         canvas = Canvas(Grid(tuple(qu.shape[1:3]), self.network.stages.pixel), periodic=False)
         weights = canvas.weights()

@@ -6,18 +6,12 @@ import keras
 import numpy as np
 from keras import layers
 
-from resunet_cmb.common.flat_simulation import FIELDS
+from resunet_cmb.common.flat_simulation import output_fields
 from resunet_cmb.common.flat_sky import Grid
 from resunet_cmb.networks.blocks import Blocks
 
 Moments = Mapping[str, tuple[float, float]]
 """The mean and deviation of the tapered q, u and each output."""
-
-
-def output_fields(outputs: int) -> tuple[str, ...]:
-    if outputs not in (3, 4):
-        raise ValueError(f"outputs must be 4, or 3 for the network without α, not {outputs}.")
-    return FIELDS[-outputs:]
 
 
 def build_resunet(outputs: int = 4, width: int = 64) -> keras.Model:
@@ -38,7 +32,7 @@ def build_resunet(outputs: int = 4, width: int = 64) -> keras.Model:
     branches = {}
     for name in output_fields(outputs):
         branch = block(block(add_shortcut(block(g, width), f), width), 1, last=True)
-        branches[name] = layers.Reshape(Grid().shape, name=name)(branch)
+        branches[name] = layers.Reshape(Grid().shape, name=name, dtype="float32")(branch)
     return keras.Model(qu, branches, name="resunet")
 
 

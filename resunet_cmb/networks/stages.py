@@ -97,6 +97,15 @@ class Stages(keras.layers.Layer):
         self.opening_momentum = corrections(self, "opening_momentum", OPENING_FILLS)
         self.built = True
 
+    def start_cautiously(self) -> None:
+        """Take short steps with long memory, and shorter ones at edges. At low noise more diverge."""
+        changes = Filters(-0.8, 0.0, 0.0, 0.0, 1.2, 0.0, -1.0, -1.4, 0.4)
+        knots, gates = np.zeros(self.knots.shape), np.zeros(self.gates.shape)
+        knots[0] = np.repeat(changes, _ROWS)[:, None]
+        gates[0, ..., 1] = -0.9
+        self.knots.assign(knots)
+        self.gates.assign(gates)
+
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
             "count": self.count,

@@ -68,6 +68,10 @@ class Theory:
         response = self._eb(self.ee**2 / (self.ee_lensed + self.noise), self.bb)
         return self._curve(response + (self._ee() if with_ee else 0))
 
+    def b_power(self) -> np.ndarray:
+        """The B power that α, κ and τ make, for ℓ = 0 to 7000."""
+        return self._curve(self.bb)
+
     def iterations(self, with_ee: bool = False) -> Iterator[Iteration]:
         """Each round removes the B power that Wiener-filtered E, α, κ and τ predict."""
         known_e = self.ee**2 / (self.ee + self.noise)
@@ -89,7 +93,9 @@ class Theory:
         rings = np.log(np.maximum(self.plane.ring_mean(modes)[..., 1:], 1e-30))
         centres = np.log(self.plane.ring_ell[1:])
         log_ell = np.log(np.maximum(ELL, 1))
-        return np.exp(np.apply_along_axis(lambda ring: np.interp(log_ell, centres, ring), -1, rings))
+        return np.exp(
+            np.apply_along_axis(lambda ring: np.interp(log_ell, centres, ring), -1, rings)
+        )
 
 
 @lru_cache(maxsize=16)

@@ -15,10 +15,10 @@ from resunet_cmb.common.flat_sky import Grid
 from resunet_cmb.common.spectra import Spectra
 from resunet_cmb.networks.canvas import Canvas
 from resunet_cmb.networks.guide import Guide, make_guide, table_index
+from resunet_cmb.training.plan import WIDEST_BEAM
 
 ROTATION_SCATTER = math.radians(0.4)
 NULL_FRACTION = 0.1
-WIDEST_BEAM = 5.0  # arcmin
 _FIELD_WEIGHTS = {"alpha": 1.0, "kappa": 1.0, "tau": 0.5, "e": 0.1}
 _LEAST_RECOVERED = 0.1
 _KINDS = ("cut", "periodic", "cut", "holes", "cut", "holes and uneven")

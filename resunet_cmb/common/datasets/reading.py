@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib import import_module
 from itertools import count, islice
 from pathlib import Path
@@ -52,23 +53,26 @@ class Dataset:
             raise ValueError(f"{self.path} needs at least 3 examples, to train, validate and test.")
         return self.header.split(name)
 
+    def arrays(
+        self, split: str, batch_size: int, *, seed: int | None = None, first_step: int = 0
+    ) -> Iterator[Example]:
+        """Yield a split's batches, from number `first_step` on.
+
+        Without a seed this goes once through the split, in order. With one it is endless, and
+        shuffles each pass anew.
+        """
+        order = _order(self.split(split), seed, first_step * batch_size)
+        while indices := list(islice(order, batch_size)):
+            yield self.read(indices)
+
     def batches(
         self, split: str, batch_size: int, *, seed: int | None = None, first_step: int = 0
     ) -> Any:
-        """Return a prefetching `tf.data.Dataset` of dicts, from batch number `first_step` on.
-
-        Without a seed it goes once through the split, in order. With one it is endless, and
-        shuffles each pass anew.
-        """
+        """Return the batches of `arrays` as a prefetching `tf.data.Dataset`."""
         import tensorflow as tf
 
         rows = self.split(split)
-
-        def generate() -> Iterator[Example]:
-            order = _order(rows, seed, first_step * batch_size)
-            while indices := list(islice(order, batch_size)):
-                yield self.read(indices)
-
+        generate = partial(self.arrays, split, batch_size, seed=seed, first_step=first_step)
         signature = {name: tf.TensorSpec((None, *s)) for name, s in self.header.shapes.items()}
         batches = tf.data.Dataset.from_generator(generate, output_signature=signature)
         if seed is None:

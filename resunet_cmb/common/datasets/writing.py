@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -56,7 +56,7 @@ def write_dataset(
             layout.create(data, header)
         size = max(1, _CHUNK_BYTES // header.example_bytes)
         chunks = [range(i, min(i + size, header.count)) for i in range(done, header.count, size)]
-        made = ordered_map(partial(_make_chunk, make_example), chunks, workers=workers, mpi=mpi)
+        made = ordered_map(partial(make_examples, make_example), chunks, workers=workers, mpi=mpi)
         with tqdm(total=header.count, initial=done, unit=" skies", delay=2) as bar:
             for chunk, examples in zip(chunks, made, strict=True):
                 layout.write(data, header, chunk.start, examples)
@@ -69,7 +69,7 @@ def write_dataset(
     shutil.rmtree(folder)
 
 
-def _make_chunk(make_example: Callable[[int], Example], indices: range) -> Example:
+def make_examples(make_example: Callable[[int], Example], indices: Sequence[int]) -> Example:
     examples = [make_example(index) for index in indices]
     return {name: np.array([example[name] for example in examples], DTYPE) for name in examples[0]}
 

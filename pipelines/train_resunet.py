@@ -1,0 +1,90 @@
+"""Train a network that recovers α, κ, τ and E from Q and U, and score it on unseen skies.
+
+The default, the guided network, is ours and trains in minutes. --preset paper is the network
+and recipe of Guzman and Meyers, which needs a GPU for hours.
+
+Examples:
+  python -m pipelines.train_resunet --noise 1.0
+  python -m pipelines.train_resunet --noise 0 --preset paper --width 8 --skies 5000
+"""
+
+import argparse
+from pathlib import Path
+
+from pipelines import command, sky_options
+from pipelines.command import positive_float, positive_int
+from resunet_cmb.common.outputs import require_free, run_folder
+
+SIZES = {
+    "stages": "rounds of the estimator (guided: 6, and more below 0.6 µK-arcmin)",
+    "skies": "skies to split 80:10:10 (paper: 70,000; guided skies are always fresh)",
+    "width": "filters in the first block (guided: 16; paper: 64)",
+    "batch_size": "skies a step (guided: 2 a device; paper: 32)",
+    "epochs": "most epochs (guided: 8; paper: until it stops gaining)",
+    "steps_per_epoch": "steps between validations (guided: 40; paper: the training split)",
+}
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = command.make_parser("train_resunet", __doc__)
+    add = parser.add_argument
+    sky_options.add_experiment(parser)
+    add("--preset", choices=["guided", "paper"], default="guided", help="default: guided")
+    add("--data", type=Path, metavar="FILE", help="train on this .h5, .tfrecord or .npz dataset")
+    add("--out", type=Path, metavar="DIR", help="default: a new folder under data/runs")
+    add(
+        "--noise-range",
+        type=positive_float,
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="make one guided model for all these noise levels, and beams up to 5′",
+    )
+    add(
+        "--outputs",
+        type=int,
+        choices=[3, 4],
+        help="3 leaves α out of the paper's network and skies",
+    )
+    add(
+        "--periodic",
+        action=argparse.BooleanOptionalAction,
+        help="skies that wrap around (default: for the paper preset only)",
+    )
+    for name, text in SIZES.items():
+        add(f"--{name.replace('_', '-')}", type=positive_int, help=text)
+    add("--learning-rate", type=positive_float, help="guided: 0.02; paper: 0.25")
+    add("--minutes", type=positive_float, help="stop training after this long")
+    add("--test-skies", type=positive_int, default=1000, help="skies to score on (default 1000)")
+    command.add_seed(parser)
+    sky_options.add_spectra(parser)
+    command.add_long_run_options(parser)
+    return parser.parse_args(arguments)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parse(arguments)
+    devices = command.chosen_devices(options)
+
+    from resunet_cmb.training.plan import make_plan
+    from resunet_cmb.training.run import OUTPUTS, train
+
+    folder = run_folder(options.out, "train_resunet")
+    outputs = [folder / name for name in OUTPUTS]
+    require_free(*outputs, overwrite=options.overwrite or options.resume)
+    names = (*SIZES, "preset", "noise", "beam", "data", "periodic", "outputs", "learning_rate")
+    chosen = {name: getattr(options, name) for name in (*names, "minutes", "test_skies", "seed")}
+    plan = make_plan(
+        **chosen,
+        noise_range=options.noise_range and tuple(options.noise_range),
+        spectra=sky_options.given_spectra(options),
+        devices=devices,
+    )
+    if plan.preset == "guided":
+        print("Training the guided network, which is ours. For the paper's, pass --preset paper.")
+    train(plan, folder, resume=options.resume)
+    if devices.is_chief:
+        command.report_written(*outputs)
+
+
+if __name__ == "__main__":
+    command.run(main)

@@ -1,0 +1,1 @@
+"""Measuring a trained model on skies that it has never seen."""

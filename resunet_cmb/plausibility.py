@@ -1,0 +1,94 @@
+"""Checking a map's own power against the unit and the noise that were stated for it."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from resunet_cmb.common.spectra import Spectra
+from resunet_cmb.patches import Patch
+from resunet_cmb.quadratic.pure_modes import pure_modes
+
+_NOISE_POWER_TOLERANCE = 1.5
+_SIGNAL_POWER_TOLERANCE = 3.0
+_MOST_SKY_B = 2.5  # times the fiducial lensing B, to allow for α, aliasing and other cosmologies
+_FEWEST_MODES = 60
+
+
+class MeasuredPower(NamedTuple):
+    """A map's power over what is expected of it."""
+
+    signal: float  # of E and B near the acoustic peaks
+    noise: float  # of small-scale B less the fiducial sky's, in units of the noise
+    least_noise: float  # the same if the sky had as much B as is credible
+    most_noise: float  # and if it had none
+    white_level: float  # the Δ_T in µK-arcmin that gives the small-scale B, less the sky's
+
+
+class _Expectation:
+    def __init__(self, patch: Patch, spectra: Spectra) -> None:
+        grid, experiment = patch.grid, patch.experiment
+        half = np.s_[:, : grid.shape[1] // 2 + 1]
+        ell, top = grid.ell[half], min(grid.nyquist, 0.9 * experiment.lmax)
+        bottom = 1.1 * experiment.lmin
+        self.peaks = (ell > max(bottom, min(300, top / 3))) & (ell < min(top, 1500 + bottom))
+        self.small = (ell > max(bottom, 0.65 * top)) & (ell < top)
+        weight = pure_modes(patch).taper.astype(float) ** 2
+        self.seen_share = weight.mean()
+        self.to_power = grid.step**4 / grid.area / max(self.seen_share, 1e-30)
+        variance = 1 if patch.depth is None else patch.seen / np.where(patch.seen, patch.depth, 1)
+        self.unevenness = np.sum(weight * variance) / max(weight.sum(), 1e-30)
+        noise = experiment.noise_power(ell) * self.unevenness
+        beam = experiment.transfer(ell) ** 2
+        ee, bb = (grid.on_modes(cl)[half] * beam for cl in (spectra.ee_lensed, spectra.bb_lensed))
+        self.enough = min(self.peaks.sum(), self.small.sum()) * self.seen_share >= _FEWEST_MODES
+        if self.enough:
+            self.total = (ee + bb + 2 * noise)[self.peaks].mean()
+            self.noise, self.sky_b = noise[self.small].mean() + 1e-30, bb[self.small].mean()
+
+
+_expectation = lru_cache(maxsize=4)(_Expectation)
+
+
+def measure_power(qu: np.ndarray, patch: Patch, spectra: Spectra) -> MeasuredPower | None:
+    """Return None if the patch has too few modes to tell."""
+    expected = _expectation(patch, spectra)
+    if not expected.enough:
+        return None
+    e, b = pure_modes(patch)(qu)
+
+    def power(modes: np.ndarray) -> float:
+        return float(np.mean(abs(modes).astype(float) ** 2)) * expected.to_power
+
+    signal = (power(e[expected.peaks]) + power(b[expected.peaks])) / expected.total
+    small = power(b[expected.small])
+    noises = [max(small - sky * expected.sky_b, 0) for sky in (1, _MOST_SKY_B, 0)]
+    level = math.degrees(math.sqrt(noises[0] / expected.unevenness / 2)) * 60
+    return MeasuredPower(signal, *(noise / expected.noise for noise in noises), level)  # type: ignore[call-arg]
+
+
+def require_plausible(qu: np.ndarray, patch: Patch, spectra: Spectra) -> None:
+    """Stop if Q and U, [y, x, 2], cannot be the CMB in µK with the patch's noise."""
+    measured = measure_power(qu, patch, spectra)
+    if measured is None:
+        return
+    if not 1 / _SIGNAL_POWER_TOLERANCE**2 < measured.signal < 1e4:
+        raise ValueError(
+            f"The amplitude of Q and U is {math.sqrt(measured.signal):.2g} times the CMB's in µK. "
+            "Check their unit (unit= or --unit takes K, mK or uK), pixel size and beam."
+        )
+    if measured.least_noise > _NOISE_POWER_TOLERANCE or (
+        measured.most_noise < 1 / _NOISE_POWER_TOLERANCE
+    ):
+        raise ValueError(
+            f"The map's small-scale power gives a noise of {measured.white_level:.2g} µK-arcmin, "
+            f"not the stated {patch.experiment.noise:.2g}. Give the noise as Δ_T, with ivar or a "
+            "noise spectrum if it is uneven or not white, and lmax if the map was filtered. Pass "
+            "the map untapered, with a mask for its gaps."
+        )
+    if not 1 / _SIGNAL_POWER_TOLERANCE < measured.signal < _SIGNAL_POWER_TOLERANCE:
+        raise ValueError(
+            f"Q and U have {measured.signal:.2g} times the CMB's power at its acoustic peaks. Check "
+            "the unit, pixel size and beam. Pass the map untapered, with bright sources masked."
+        )

@@ -1,0 +1,55 @@
+"""E and B of a masked patch, with no E leaking into B (Smith's pure estimator)."""
+
+from functools import lru_cache
+
+import numpy as np
+from scipy import fft, ndimage
+
+from resunet_cmb.common.flat_sky import filter_maps
+from resunet_cmb.patches import Patch
+
+_RADIUS = 6  # pixels: the taper rises over twice this
+
+
+class PureModes:
+    """Returns the `rfft2` of E and B under a smooth `taper` that is zero wherever nothing is seen."""
+
+    def __init__(self, patch: Patch) -> None:
+        grid = patch.grid
+        half = np.s_[..., : grid.shape[1] // 2 + 1]
+        self.taper = taper = _smooth_taper(patch)
+        self._windows: np.ndarray = taper[None]
+        cosine, sine = grid.spin.real, grid.spin.imag
+        self._into_e = np.array([cosine, sine])[half].astype(np.float32)
+        into_b = [[-sine, cosine]]
+        if taper.min() < 1:
+            # ℓ² B is 2 ∂x∂y Q - (∂x² - ∂y²) U. The product rule moves the taper inside that.
+            ly, lx = grid.wavevector * grid.resolved
+            kernels = np.array([1j * lx, 1j * ly, -2 * lx * ly, ly**2 - lx**2])
+            derivatives = fft.ifft2(fft.fft2(taper) * kernels).real * patch.seen
+            self._windows = np.array([taper, *derivatives], np.float32)
+            inverse = (grid.ell > 0) / np.maximum(grid.ell, 1) ** 2
+            one, zero = np.ones(grid.shape), np.zeros(grid.shape)
+            terms = [[-2j * ly, 2j * lx], [-2j * lx, -2j * ly], [one, zero], [zero, -one]]
+            into_b += list(np.array(terms) * inverse)
+        self._into_b = np.array(into_b, np.complex64)[half]
+
+    def __call__(self, qu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`qu` is [y, x, 2]."""
+        maps = np.ascontiguousarray(np.moveaxis(qu, -1, 0), np.float32)
+        modes = fft.rfft2(self._windows[:, None] * maps)
+        return (modes[0] * self._into_e).sum(0), (modes * self._into_b).sum((0, 1))
+
+
+pure_modes = lru_cache(maxsize=4)(PureModes)
+
+
+def _smooth_taper(patch: Patch) -> np.ndarray:
+    if patch.periodic and patch.seen.all():
+        return np.ones(patch.grid.shape, np.float32)
+    padded = np.pad(patch.seen, _RADIUS, mode="wrap" if patch.periodic else "constant")
+    core = ndimage.distance_transform_edt(padded)[_RADIUS:-_RADIUS, _RADIUS:-_RADIUS] > _RADIUS
+    offsets = np.meshgrid(*(fft.fftfreq(n, 1 / n) for n in core.shape), indexing="ij")
+    kernel = np.maximum(1 - (np.hypot(*offsets) / (_RADIUS + 0.5)) ** 2, 0) ** 3
+    smooth = filter_maps(core.astype(float), fft.fft2(kernel / kernel.sum()).real)
+    return (smooth.round(9) * patch.seen).astype(np.float32)
