@@ -67,10 +67,13 @@ def is_healpix_file(path: PathLike) -> bool:
         return _map_table(hdus) is not None
 
 
-def read_map(path: PathLike, columns: Sequence[str | int] | None = None) -> HealpixMap:
+def read_map(
+    path: PathLike, columns: Sequence[str | int] | None = None, *, signed: bool = True
+) -> HealpixMap:
     """Read the columns given by name, by Stokes letter or by number from 0.
 
     By default that is I, Q, U if the file names all three, and otherwise I or the first column.
+    Masks and variances are not `signed`: their U column is the same in either convention.
     """
     with open_fits(path) as hdus:
         table = _map_table(hdus)
@@ -91,7 +94,7 @@ def read_map(path: PathLike, columns: Sequence[str | int] | None = None) -> Heal
     names = tuple(column.name for column in chosen)
     if ordering != "RING":
         values = values[:, _nested_index(values.shape[1])]
-    if convention == "IAU":
+    if convention == "IAU" and signed:
         values[_u_rows(names)] *= -1
     units = [str(column.unit or header.get("BUNIT", "")).strip() for column in chosen]
     units = ["" if unit.lower() in ("unknown", "none", "n/a") else unit for unit in units]
@@ -103,13 +106,13 @@ def read_map(path: PathLike, columns: Sequence[str | int] | None = None) -> Heal
         tuple(units),
         nested=ordering != "RING",
         frame=frame if frame in _FRAMES else None,
-        iau=convention == "IAU",
+        iau=convention == "IAU" and signed,
     )
 
 
 def read_mask(path: PathLike, columns: Sequence[str | int] | None = None) -> HealpixMap:
     """Read weights between 0 and 1, with 0 in gaps. Columns are chosen as by `read_map`."""
-    mask = read_map(path, columns)
+    mask = read_map(path, columns, signed=False)
     mask.values[:] = check_mask(np.nan_to_num(mask.values, nan=0.0), f"The mask {path}")
     return mask
 

@@ -1,0 +1,27 @@
+"""The diffusive fill: each hidden pixel is the mean of its eight neighbours."""
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from skyreconnet.grids import Grid
+
+
+class DiffusiveFill:
+    """The limit of neighbour averaging, solved directly. It is the baseline in our tables."""
+
+    def __init__(self, grid: Grid, seen: np.ndarray) -> None:
+        self.seen = seen
+        hidden = np.flatnonzero(~seen)
+        neighbours = grid.neighbours(hidden)
+        rows, slots = np.nonzero(neighbours >= 0)
+        self.links = sparse.csr_array(
+            (np.ones(len(rows)), (rows, neighbours[rows, slots])), shape=(len(hidden), grid.size)
+        )
+        laplacian = sparse.diags_array(self.links.sum(axis=1)) - self.links[:, hidden]
+        self.factors = splu(laplacian.tocsc(), permc_spec="MMD_AT_PLUS_A")
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        filled = np.where(self.seen, values, 0.0)
+        filled[~self.seen] = self.factors.solve(self.links @ filled)
+        return filled

@@ -1,0 +1,146 @@
+"""Choosing the signal and the noise of a sky, from what the user states and what the map shows."""
+
+import warnings
+from itertools import pairwise
+
+import numpy as np
+
+from skyreconnet.exact.sky_signal import SkySignal
+from skyreconnet.exact.sky_spectrum import PseudoSpectra, limit_correlation
+from skyreconnet.exact.solver import Effort, ExactFill, GaussianModel, field_groups
+from skyreconnet.exact.white_noise import excess_variance
+from skyreconnet.grids import Sphere
+
+_NOISE_FLOOR = 1e-5  # of the map's variance
+_BAND_EDGE_FLOOR = 0.01  # of the power at the highest ℓ
+_SIGNIFICANT_GAIN = 12.5  # in log-likelihood: five deviations
+_REFINEMENTS = 4
+
+
+def sky_model(
+    sphere: Sphere,
+    maps: np.ndarray,
+    seen: np.ndarray,
+    spectra: np.ndarray | None,
+    variance: np.ndarray | None,
+    effort: Effort,
+) -> GaussianModel:
+    """Return the model of maps [fields, npix] that have no trend and unit variance.
+
+    `spectra` (of the signal, with the beam) and `variance` (of the noise) are estimated if None.
+    """
+    pseudo = PseudoSpectra(sphere, maps, seen)
+    known = np.zeros((len(maps), 1)) if variance is None else variance
+    if spectra is not None:
+        model = _add_noise(pseudo, maps, seen, spectra, known, holds_noise=False)
+        _check_agreement(pseudo, model)
+        return model
+    totals = pseudo.estimate()
+    model = _add_noise(pseudo, maps, seen, totals, known, holds_noise=True)
+    if len(maps) > 1:
+        for round_ in range(_REFINEMENTS):
+            totals = _refine_b_modes(pseudo, maps, seen, model, effort, round_)
+            model = _add_noise(pseudo, maps, seen, totals, known, holds_noise=True)
+    return model
+
+
+def _add_noise(
+    pseudo: PseudoSpectra,
+    maps: np.ndarray,
+    seen: np.ndarray,
+    spectra: np.ndarray,
+    known: np.ndarray,
+    *,
+    holds_noise: bool,
+) -> GaussianModel:
+    sphere = pseudo.sphere
+    if holds_noise:
+        spectra = _less(spectra, pseudo.white_level(known))
+    signal = SkySignal(sphere, spectra)
+    excess, floor = np.zeros((2, len(maps), 1))
+    for group in field_groups(len(maps)):
+        stated = np.broadcast_to(known, maps.shape)[group]
+        found, gain = excess_variance(signal, maps[group], seen[group.start], stated)
+        if not stated.any():
+            excess[group] = found
+            floor[group] = max(_floor(sphere, np.diagonal(spectra).T[group]) - found, 0)
+        elif gain > _SIGNIFICANT_GAIN:
+            excess[group] = found
+            warnings.warn(
+                f"{'Q and U hold' if group.start else 'The map holds'} more fine structure than "
+                "the stated noise explains, as a degraded map does. The fill treats it as "
+                f"{found / stated.mean():.2g} times as much white noise again.",
+                stacklevel=2,
+            )
+    # The floor is borrowed from the signal, so that a sample gains no power from it.
+    borrowed = (floor + excess * holds_noise) * sphere.pixel_area
+    return GaussianModel(SkySignal(sphere, _less(spectra, borrowed)), known + excess + floor)
+
+
+def _floor(sphere: Sphere, autos: np.ndarray) -> float:
+    """The least noise to assume. Below it the fill gains little, and the solve slows down."""
+    at_edge = autos[:, -1 - sphere.lmax // 20 :].mean(axis=1) / sphere.pixel_area
+    floor = _BAND_EDGE_FLOOR * at_edge.max()
+    if at_edge.min() > 0:
+        floor = min(floor, 0.3 * at_edge.min())
+    return max(floor, _NOISE_FLOOR)
+
+
+def _less(spectra: np.ndarray, level: np.ndarray) -> np.ndarray:
+    """Take a flat level from each auto-spectrum, but never all of it."""
+    result = spectra.copy()
+    for field, white in enumerate(level):
+        result[field, field] = np.maximum(
+            spectra[field, field] - white, 0.01 * spectra[field, field]
+        )
+    return limit_correlation(result, 1.0)
+
+
+def _refine_b_modes(
+    pseudo: PseudoSpectra,
+    maps: np.ndarray,
+    seen: np.ndarray,
+    model: GaussianModel,
+    effort: Effort,
+    round_: int,
+) -> np.ndarray:
+    """Return the spectra of a filled sample, which the mask's leak of E into B misleads less.
+
+    This is one step of expectation maximisation.
+    """
+    signal = model.signal
+    assert isinstance(signal, SkySignal)
+    transform = signal.transform
+    rng = np.random.default_rng([0x5EED, round_])
+    alm = transform.draw(signal.spectra, rng)
+    noise = np.sqrt(model.noise) * rng.standard_normal(maps.shape)
+    weights, _ = ExactFill(model, seen, effort).solve(maps - transform.synthesis(alm) - noise, 1e-2)
+    sampled = transform.spectra(alm + signal.coefficients(weights))[2, 2]
+    bands = pseudo.bands
+    totals = signal.spectra.copy()
+    totals[2, 2] *= bands.interpolate(bands.mean(sampled / np.maximum(totals[2, 2], 1e-300)))
+    return totals + np.eye(3)[..., None] * pseudo.white_level(model.noise)
+
+
+def _check_agreement(pseudo: PseudoSpectra, model: GaussianModel) -> None:
+    """Refuse a stated spectrum that is not the map's. BB may be stated as zero on purpose."""
+    assert isinstance(model.signal, SkySignal)
+    signal = pseudo.couple(np.diagonal(model.signal.spectra).T)
+    noise = pseudo.couple(pseudo.white_level(model.noise) * np.ones(pseudo.sphere.lmax + 1))
+    edges = np.maximum(2, np.array([1 / 8, 1 / 2, 1, 2]) * pseudo.sphere.nside).astype(int)
+    for field, name in enumerate(("TT", "EE")[: len(signal)]):
+        for low, high in pairwise(edges):
+            ell = np.arange(low, high + 1)
+            ratios = pseudo.measured[field, field, ell] / (signal + noise)[field, ell]
+            ratio = np.average(ratios, weights=2 * ell + 1)
+            scatter = np.sqrt(2 / (pseudo.seen_share * np.sum(2 * ell + 1)))
+            mismatch = abs(np.log(ratio + 1e-300)) - 5 * scatter
+            message = (
+                f"The map has {ratio:.3g} times the {name} power that the spectrum, beam and noise "
+                f"predict at ℓ = {low} to {high}. Check the units, the beam and the pixel window, "
+                "and that the spectrum is C_ℓ and not D_ℓ; or give none, and it is estimated."
+            )
+            if mismatch > np.log(2):
+                raise ValueError(message)
+            if mismatch > 0.05:
+                warnings.warn(message, stacklevel=2)

@@ -1,0 +1,125 @@
+"""Figure 1, traced from the Keras graphs: the paper's network at three depths, and the fast one."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from resunet_cmb.common.figure_files import GREY, ORANGE, SKY, Numbers, literal
+from skyreconnet.figures.trials import Study
+from skyreconnet.network.storage import load_model, model_record
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_PANELS = ("paper", "unet", "block", "fast")
+_KINDS = {"plain": "convolution", "dilated": "dilated\nconvolution", "prelu": "PReLU"}
+_KINDS |= {"norm": "batch\nnorm", "join": "join", "project": "1 × 1\nconvolution", "add": "add"}
+
+
+def compute(study: Study) -> Numbers:
+    from skyreconnet.network.architectures import build_skyreconnet
+
+    given = {model_record(path)["preset"]: path for path in study.models}
+    paper = load_model(given["paper"]) if "paper" in given else build_skyreconnet()
+    fast = load_model(given.get("fast"))
+    source = given["paper"].name if "paper" in given else "with our default widths"
+    graphs = {
+        "paper": _graph(paper, _whole_unets),
+        "unet": _graph(paper, lambda name: _match(r"unet1_([^_]+)", name)),
+        "block": _graph(paper, _first_block),
+        "fast": _graph(fast, _whole_unets),
+    }
+    titles = [
+        f"The paper's network ({source}): {paper.count_params():,} weights",
+        "One of its U-Nets. Each encoder, decoder and 'last' is one block",
+        "One block: two mixed layers and a residual connection",
+        f"The fast network ({given['fast'].name if 'fast' in given else 'shipped'}): "
+        f"{fast.count_params():,} weights",
+    ]
+    arrays = {f"{panel}_{k}": v for panel, graph in graphs.items() for k, v in graph.items()}
+    return {**arrays, "titles": np.array(titles)}
+
+
+def draw(figure: "Figure", numbers: Numbers) -> None:
+    panels = figure.subplots(len(_PANELS), height_ratios=[1.5, 1.9, 1.1, 0.9])
+    for axes, panel, title in zip(panels, _PANELS, numbers["titles"], strict=True):
+        graph = {key: numbers[f"{panel}_{key}"] for key in ("names", "shapes", "edges", "weights")}
+        _draw_graph(axes, by_resolution=panel == "unet", **graph)
+        axes.set_title(literal(title), loc="left")
+    figure.supxlabel("Each box gives the shape of its output. Orange ones are trained.", fontsize=9)
+
+
+def _match(pattern: str, name: str) -> str | None:
+    return found[1] if (found := re.match(pattern, name)) else None
+
+
+def _whole_unets(name: str) -> str:
+    return _match(r"(unet\d)_", name) or name
+
+
+def _first_block(name: str) -> str | None:
+    return "input" if name == "split" else _match(r"unet1_encoder1_(.+)", name)
+
+
+def _graph(model: Any, box_of: Callable[[str], str | None]) -> dict[str, np.ndarray]:
+    """Merge the layers into the boxes that `box_of` names, and drop those that it does not."""
+    from keras import tree
+
+    shapes: dict[str, str] = {}
+    weights: dict[str, int] = {}
+    links = set()
+    for layer in model.layers:
+        if (box := box_of(layer.name)) is None:
+            continue
+        shapes[box] = "×".join(map(str, tree.flatten(layer.output)[0].shape[1:]))
+        weights[box] = weights.get(box, 0) + layer.count_params()
+        sources = (box_of(x._keras_history.operation.name) for x in tree.flatten(layer.input))
+        links |= {(source, box) for source in sources if source not in (None, box)}
+    names = list(shapes)
+    return {
+        "names": np.array(names),
+        "shapes": np.array(list(shapes.values())),
+        "weights": np.array(list(weights.values())),
+        "edges": np.array(sorted((names.index(a), names.index(b)) for a, b in links if a)),
+    }
+
+
+def _draw_graph(
+    axes: "Axes",
+    names: np.ndarray,
+    shapes: np.ndarray,
+    edges: np.ndarray,
+    weights: np.ndarray,
+    by_resolution: bool,
+) -> None:
+    x = np.zeros(len(names))
+    for _ in names:
+        np.maximum.at(x, edges[:, 1], x[edges[:, 0]] + 1)
+    if by_resolution:
+        y = np.log2([int(shape.split("×")[0]) for shape in shapes])
+        # A step to another resolution goes straight up or down, which halves the width.
+        x = np.cumsum(np.diff(y, prepend=y[0]) == 0)
+    else:
+        y = np.array([np.sum(x[n:] == at) - (np.sum(x == at) + 1) / 2 for n, at in enumerate(x)])
+    boxes = [
+        axes.text(
+            *place,
+            f"{_KINDS.get(name.split('_')[-1], name.replace('_', ' '))}\n{shape}",
+            ha="center",
+            va="center",
+            fontsize=7,
+            bbox={"boxstyle": "round", "facecolor": ORANGE if count else SKY, "linewidth": 0},
+        )
+        for *place, name, shape, count in zip(x, y, names, shapes, weights, strict=True)
+    ]
+    for start, end in edges:
+        reach = x[end] - x[start]
+        bend = 0.75 / reach if reach > 1 and not by_resolution else 0
+        arrow = {"arrowstyle": "-|>", "color": GREY, "connectionstyle": f"arc3,rad={1.5 * bend}"}
+        arrow |= {"patchA": boxes[start].get_bbox_patch(), "patchB": boxes[end].get_bbox_patch()}
+        axes.annotate("", (x[end], y[end]), (x[start], y[start]), arrowprops=arrow, zorder=4)
+    axes.set(xlim=(x.min() - 0.5, x.max() + 0.5), ylim=(y.min() - 0.7, y.max() + 0.5))
+    axes.set_axis_off()

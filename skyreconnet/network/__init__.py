@@ -1,0 +1,1 @@
+"""The paper's network and the fast one, and how they are trained. Most of it loads Keras."""

@@ -1,0 +1,77 @@
+"""The two networks. Each takes [sky, mask], both [n, *map shape], and returns the filled sky."""
+
+from typing import Any
+
+import keras
+
+from skyreconnet.grids import Grid, Sphere
+from skyreconnet.network import layers
+from skyreconnet.network.filter_steps import FilterSteps
+from skyreconnet.network.strips import require_trainable
+from skyreconnet.network.unet import UNet
+
+HALO = 4
+PAPER_WIDTH = 16  # the paper does not give it
+
+
+def build_skyreconnet(
+    nside: int = 64, width: int = PAPER_WIDTH, kernel_size: int = 3
+) -> keras.Model:
+    """Return the paper's network, untrained: one U-Net of four levels for each of four strips.
+
+    As in the paper it predicts the whole sky, and does not see the mask except as zeros.
+    """
+    require_trainable("paper", Sphere(nside))
+    shape = Sphere(nside).shape
+    inputs = _inputs(shape, width)
+    standard, _, trend, scale = layers.Standardise(shape, name="standardise")(*inputs)
+    strips = layers.SplitStrips(name="split")(
+        layers.ToTiles(shape, 0, name="to_strips")([standard])
+    )
+    filled = [UNet(f"unet{n + 1}", width, 4, kernel_size)(strip) for n, strip in enumerate(strips)]
+    joined = keras.layers.Concatenate(axis=1, name="join")(filled)
+    sky = layers.FromTiles(shape, 0, name="from_strips")(joined)
+    sky = layers.Restore(shape, name="restore")(sky, trend, scale)
+    return keras.Model(inputs, sky, name="skyreconnet")
+
+
+def build_fast(
+    grid: Grid, width: int, levels: int, stages: int, steps: int, kernel_size: int = 3
+) -> keras.Model:
+    """Return the fast network, untrained: a rough fill, filter steps, and one shared U-Net."""
+    require_trainable("fast", grid)
+    shape = grid.shape
+    inputs = _inputs(shape, width)
+    standard, seen, trend, scale = layers.Standardise(shape, name="standardise")(*inputs)
+    rough = layers.ToTiles(shape, 2 * HALO, name="rough_tiles")([standard, seen])
+    rough = layers.PyramidFill(name="pyramid_fill")(rough)
+    rough = layers.FromTiles(shape, 2 * HALO, name="rough_fill")(rough)
+    filtered = FilterSteps(shape, stages, steps, name="filter_steps")(rough, seen)
+    tiles = layers.ToTiles(shape, HALO, name="to_strips")([filtered, rough, seen])
+    correction = UNet("unet1", width, levels, kernel_size, starts_at_zero=True)(tiles)
+    correction = layers.FromTiles(shape, HALO, name="from_strips")(correction)
+    sky = keras.layers.Add(name="correct")([filtered, correction])
+    sky = layers.Restore(shape, name="restore")(sky, trend, scale)
+    model = keras.Model(inputs, layers.KeepSeen(name="keep_seen")(sky, *inputs), name="fast")
+    model.jit_compile = True  # five times faster on a CPU
+    return model
+
+
+def build(
+    preset: str, grid: Grid, architecture: dict[str, int], weights: list[Any] | None = None
+) -> keras.Model:
+    """Return either network. No weight depends on the grid, so `weights` may come from another."""
+    require_trainable(preset, grid)
+    if preset == "paper" and isinstance(grid, Sphere):
+        model = build_skyreconnet(grid.nside, **architecture)
+    else:
+        model = build_fast(grid, **architecture)
+    if weights is not None:
+        model.set_weights(weights)
+    return model
+
+
+def _inputs(shape: tuple[int, ...], width: int) -> list[Any]:
+    if width < 2 or width % 2:
+        raise ValueError(f"The width must be even, for the two halves of a layer. It is {width}.")
+    return [keras.Input(shape, name="sky"), keras.Input(shape, name="mask")]

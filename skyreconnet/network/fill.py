@@ -1,0 +1,75 @@
+"""A trained network as a fill under one mask. Keras loads only once the request is known good."""
+
+import os
+import warnings
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from skyreconnet.grids import Grid, Plane, Sphere, grid_of
+from skyreconnet.network.storage import SHIPPED_MODEL, load_model, model_grid, unpack_mask
+
+if TYPE_CHECKING:
+    import keras
+
+
+class NetworkFill:
+    """Fills maps [1, size]. `model` is a Keras model, a path, or None for the shipped one."""
+
+    def __init__(self, model: Any, grid: Grid, seen: np.ndarray) -> None:
+        if len(seen) > 1:
+            raise ValueError(
+                "The network fills temperature only. Use the exact method for I, Q, U, or pass "
+                "the I map alone (--columns I)."
+            )
+        if model is None or isinstance(model, str | os.PathLike):
+            path = Path(model or SHIPPED_MODEL).resolve()
+            _require_match(model_grid(path), grid)
+            model = _loaded(path, path.stat().st_mtime_ns)
+        elif [getattr(x, "name", None) for x in getattr(model, "inputs", [])] != ["sky", "mask"]:
+            raise ValueError("model= takes a SkyReconNet from skyreconnet.load_model, or its path.")
+        trained_on = grid_of(tuple(model.input_shape[0][1:]))
+        _require_match(trained_on, grid)
+        only_mask = getattr(model, "record", {}).get("only_mask")
+        if only_mask and (unpack_mask(only_mask, grid) != seen[0]).any():
+            warnings.warn(
+                "The paper's network learns one mask, and this is another. Train it with "
+                "--mask FILE, or use the fast network.",
+                stacklevel=2,
+            )
+        self.model = model if trained_on == grid else _resized(model, grid)
+        self.mask = seen.reshape(1, *grid.shape).astype(np.float32)
+
+    def __call__(self, maps: np.ndarray) -> np.ndarray:
+        # One map at a time: there is then a single shape to compile, however many are asked for.
+        sky = maps.reshape(self.mask.shape).astype(np.float32)
+        filled = np.asarray(self.model.predict_on_batch([sky, self.mask]), float)
+        if not np.isfinite(filled).all():
+            raise ValueError("The network gave non-finite values. Use the exact method.")
+        return filled.reshape(maps.shape)
+
+
+def _require_match(trained_on: Grid, grid: Grid) -> None:
+    if trained_on == grid or (isinstance(trained_on, Plane) and isinstance(grid, Plane)):
+        return
+    remedy = "train a model for it with train_skyreconnet"
+    if isinstance(trained_on, Sphere) and isinstance(grid, Sphere) and grid.size > trained_on.size:
+        remedy = f"bring the map to {trained_on} with --degrade"
+    raise ValueError(
+        f"The model was trained at {trained_on}, and the map has {grid}. Use the exact method, "
+        f"or {remedy}."
+    )
+
+
+@lru_cache(maxsize=4)
+def _loaded(path: Path, modified: int) -> "keras.Model":
+    return load_model(path)
+
+
+@lru_cache(maxsize=4)
+def _resized(model: "keras.Model", plane: Plane) -> "keras.Model":
+    from skyreconnet.network.architectures import build
+
+    return build("fast", plane, model.record["architecture"], model.get_weights())

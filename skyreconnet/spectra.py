@@ -1,0 +1,31 @@
+"""Spectra of whole maps of either kind, for tables and pictures."""
+
+from itertools import pairwise
+
+import numpy as np
+from scipy import fft
+
+from skyreconnet.exact.image_model import Rings, edge_taper
+from skyreconnet.grids import Grid, Sphere
+from skyreconnet.harmonics import full_sky_spectra
+
+_BAND_EDGES = np.array([10, 30, 60, 100, 129])  # at Nside 64; they scale with the resolution
+
+
+def auto_spectra(grid: Grid, maps: np.ndarray) -> np.ndarray:
+    """Return [fields, ℓ] to 2 Nside, or for an image [1, waves across it] to the Nyquist limit."""
+    if isinstance(grid, Sphere):
+        return np.diagonal(full_sky_spectra(grid, maps.reshape(-1, grid.size))).T
+    weights = edge_taper(grid)
+    modes = fft.rfft2((maps.reshape(grid.shape) - maps.mean()) * weights)
+    power = Rings((grid.height, grid.width)).mean(np.abs(modes) ** 2) / np.sum(weights**2)
+    return power[None, : max(grid.shape) // 2 + 1]
+
+
+def band_ratios(spectrum: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    """Return the mean ratio in each of four bands, named by their ends."""
+    edges = np.unique(np.rint(_BAND_EDGES / _BAND_EDGES[-1] * len(truth)).astype(int).clip(2))
+    return {
+        f"{low}-{min(high, len(truth) - 1)}": float(np.mean(spectrum[low:high] / truth[low:high]))
+        for low, high in pairwise(edges)
+    }
