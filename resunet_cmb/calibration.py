@@ -54,7 +54,7 @@ def measure_gains(estimator: Estimator, patch: Patch, skies: int = _FIELD_SKIES)
 
 
 @lru_cache(maxsize=64)
-def measure_b_transfer(estimator: Estimator, patch: Patch) -> Curve:
+def measure_b_transfer(estimator: Estimator, patch: Patch, skies: int = _B_SKIES) -> Curve:
     """Return the share of a primordial B mode's amplitude that is left in the estimator's B.
 
     The fit of α, κ and τ absorbs the rest, as it does with noise.
@@ -73,7 +73,7 @@ def measure_b_transfer(estimator: Estimator, patch: Patch) -> Curve:
         (plus, weight), (minus, _) = (estimator(sky.qu, patch).tapered(patch.grid) for sky in drawn)
         return {"b": (probe[:ny, :nx] * weight, (plus["b"] - minus["b"]) / 2)}
 
-    return _responses(respond, patch, _B_SKIES, _B_EDGES)["b"]
+    return _responses(respond, patch, skies, _B_EDGES)["b"]
 
 
 def inverse_curve(response: Curve) -> Curve:
@@ -93,8 +93,7 @@ def _responses(
 ) -> dict[str, Curve]:
     """The mean of <truth × estimate> / <truth²> in bands."""
     grid = patch.grid
-    count = max(_FEWEST_SKIES, round(skies * math.prod(Grid().shape) / patch.seen.sum()))
-    count = min(count, 4 * skies)
+    count = max(_FEWEST_SKIES, round(skies * min(math.prod(Grid().shape) / patch.seen.sum(), 4)))
     sums: dict[str, np.ndarray] = {}
     for pairs in ordered_map(respond, range(count), threads=True):
         for name, pair in pairs.items():

@@ -1,5 +1,6 @@
 """Saved models: what each records about itself, loading one, and choosing a shipped one."""
 
+import copy
 import os
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 SYSTEM = "ResUNet-CMB"
 FORMAT_VERSION = 1
-SHIPPED = Path(__file__).with_name("trained")
+SHIPPED = Path(__file__).resolve().with_name("trained")
 _NOISE_TOLERANCE = 1.1
 _BEAM_TOLERANCE = 0.15  # arcmin
 
@@ -42,10 +43,15 @@ class ModelRecord:
     seed: int
     training: dict[str, Any] = field(default_factory=dict)  # the options, for the reader
     gains: Gains = field(default_factory=dict)  # A_ℓ on `patch`
+    b_transfer: Curve | None = None
 
     @property
     def patch(self) -> Patch:
         return Patch(self.experiment, self.grid, self.periodic)
+
+    def has_gains_for(self, patch: Patch) -> bool:
+        """The paper's network tapers its input, and so cannot tell a cut patch from one that wraps."""
+        return self.preset == "paper" or patch == self.patch
 
     def covers(self, experiment: Experiment) -> bool:
         (quietest, loudest), (narrowest, widest) = self.noise_range, self.beam_range
@@ -69,6 +75,7 @@ class ModelRecord:
             "grid": asdict(self.grid),
             "spectra": self.spectra.as_dict(),
             "gains": {name: asdict(curve) for name, curve in self.gains.items()},
+            "b_transfer": self.b_transfer and asdict(self.b_transfer),
         }
 
     @classmethod
@@ -85,6 +92,7 @@ class ModelRecord:
             seed=stored["seed"],
             training=stored["training"],
             gains={name: Curve.of(**curve) for name, curve in stored["gains"].items()},
+            b_transfer=stored.get("b_transfer") and Curve.of(**stored["b_transfer"]),
         )
 
 
@@ -93,7 +101,13 @@ class Trained:
 
     def __init__(self, record: ModelRecord, source: "Path | keras.Model") -> None:
         self.record, self._source = record, source
-        self.name = source.name if isinstance(source, Path) else "a model in memory"
+
+    @property
+    def description(self) -> str:
+        kind = "the paper's network" if self.record.preset == "paper" else "guided network"
+        if not isinstance(self._source, Path):
+            return kind
+        return f"{kind} ({'shipped' if self._source.parent == SHIPPED else self._source.name})"
 
     @cached_property
     def model(self) -> "keras.Model":
@@ -108,6 +122,13 @@ class Trained:
         if self.record.preset == "paper":
             return PaperEstimator(self.model, self.record.spectra)
         return GuidedEstimator(self.model.network, self.record.spectra)
+
+    def with_record(self, record: ModelRecord) -> "Trained":
+        """The same guided network, already compiled, with filters for the spectra of `record`."""
+        other = Trained(record, self._source)
+        other.estimator = copy.copy(self.estimator)
+        other.estimator.spectra = record.spectra  # type: ignore[misc]
+        return other
 
     def predict(self, qu: np.ndarray) -> dict[str, np.ndarray]:
         """Estimate the fields of whole cut patches of the model's own experiment."""

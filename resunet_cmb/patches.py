@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from resunet_cmb.common.experiment import Curve, Experiment
-from resunet_cmb.common.flat_simulation import Simulator, Sky
+from resunet_cmb.common.flat_simulation import Simulator, Sky, shared_simulator
 from resunet_cmb.common.flat_sky import Grid, filter_maps
 from resunet_cmb.common.spectra import Spectra
 
@@ -42,17 +42,21 @@ class Patch:
     def __hash__(self) -> int:
         return hash(self.digest)
 
+    def mean_variance(self, weight: np.ndarray) -> float:
+        """The weighted mean of the noise variance over the experiment's."""
+        if self.depth is None or not weight.any():
+            return 1.0
+        return float(np.average(self.seen / np.where(self.seen, self.depth, 1), weights=weight))
+
     def simulator(self, spectra: Spectra) -> Simulator:
-        return _simulator(self.experiment, spectra, self.grid, self.periodic)
+        return shared_simulator(self.experiment, spectra, self.grid, self.periodic)
 
     def simulate(self, spectra: Spectra, seed: int, index: int, **options: Any) -> Sky:
         """Return a sky with this patch's noise. The options are those of `Simulator.sky`."""
         if self.depth is not None:
-            options["noise_scale"] = self.seen / np.sqrt(np.where(self.seen, self.depth, 1))
+            uneven = self.seen / np.sqrt(np.where(self.seen, self.depth, 1))
+            options["noise_scale"] = options.get("noise_scale", 1) * uneven
         return self.simulator(spectra).sky(seed, index, **options)
-
-
-_simulator = lru_cache(maxsize=8)(Simulator)
 
 
 class Estimate(NamedTuple):
@@ -98,10 +102,15 @@ def _on_modes(curve: Curve, grid: Grid) -> np.ndarray:
 class Estimator(Protocol):
     """A network or a quadratic estimator."""
 
-    spectra: Spectra  # those that its filters assume
+    @property
+    def spectra(self) -> Spectra:
+        """Those that its filters assume."""
 
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
         """Estimate the fields from one map's Q and U, [y, x, 2], whatever is in unseen pixels."""
 
     def rough_gains(self, patch: Patch) -> Gains:
         """What theory expects A_ℓ to be."""
+
+    def rotation_noise(self, patch: Patch) -> float:
+        """N_L of α at the longest scales, or NaN if this estimator cannot measure a uniform angle."""

@@ -13,6 +13,7 @@ from resunet_cmb.quadratic.pure_modes import pure_modes
 _NOISE_POWER_TOLERANCE = 1.5
 _SIGNAL_POWER_TOLERANCE = 3.0
 _MOST_SKY_B = 2.5  # times the fiducial lensing B, to allow for α, aliasing and other cosmologies
+_MOST_LEAK = 0.25  # a wrong sign of U gives 0.5, and a rotation by 10° gives 0.12
 _FEWEST_MODES = 60
 
 
@@ -20,10 +21,11 @@ class MeasuredPower(NamedTuple):
     """A map's power over what is expected of it."""
 
     signal: float  # of E and B near the acoustic peaks
+    leak: float  # the share of E there that shows as B
+    white_level: float  # the Δ_T in µK-arcmin that gives the small-scale B, less the sky's
     noise: float  # of small-scale B less the fiducial sky's, in units of the noise
     least_noise: float  # the same if the sky had as much B as is credible
     most_noise: float  # and if it had none
-    white_level: float  # the Δ_T in µK-arcmin that gives the small-scale B, less the sky's
 
 
 class _Expectation:
@@ -37,14 +39,14 @@ class _Expectation:
         weight = pure_modes(patch).taper.astype(float) ** 2
         self.seen_share = weight.mean()
         self.to_power = grid.step**4 / grid.area / max(self.seen_share, 1e-30)
-        variance = 1 if patch.depth is None else patch.seen / np.where(patch.seen, patch.depth, 1)
-        self.unevenness = np.sum(weight * variance) / max(weight.sum(), 1e-30)
+        self.unevenness = patch.mean_variance(weight)
         noise = experiment.noise_power(ell) * self.unevenness
         beam = experiment.transfer(ell) ** 2
         ee, bb = (grid.on_modes(cl)[half] * beam for cl in (spectra.ee_lensed, spectra.bb_lensed))
         self.enough = min(self.peaks.sum(), self.small.sum()) * self.seen_share >= _FEWEST_MODES
         if self.enough:
-            self.total = (ee + bb + 2 * noise)[self.peaks].mean()
+            self.e, self.b = ((sky + noise)[self.peaks].mean() for sky in (ee, bb))
+            self.scatter = 1 / math.sqrt(self.peaks.sum() * self.seen_share)
             self.noise, self.sky_b = noise[self.small].mean() + 1e-30, bb[self.small].mean()
 
 
@@ -61,11 +63,14 @@ def measure_power(qu: np.ndarray, patch: Patch, spectra: Spectra) -> MeasuredPow
     def power(modes: np.ndarray) -> float:
         return float(np.mean(abs(modes).astype(float) ** 2)) * expected.to_power
 
-    signal = (power(e[expected.peaks]) + power(b[expected.peaks])) / expected.total
+    e_power, b_power = power(e[expected.peaks]), power(b[expected.peaks])
+    signal = (e_power + b_power) / (expected.e + expected.b)
+    credible_b = signal * expected.b * (1 + 5 * expected.scatter)
+    leak = (b_power - credible_b) / max(signal * (expected.e - expected.b), 1e-300)
     small = power(b[expected.small])
     noises = [max(small - sky * expected.sky_b, 0) for sky in (1, _MOST_SKY_B, 0)]
     level = math.degrees(math.sqrt(noises[0] / expected.unevenness / 2)) * 60
-    return MeasuredPower(signal, *(noise / expected.noise for noise in noises), level)  # type: ignore[call-arg]
+    return MeasuredPower(signal, leak, level, *(noise / expected.noise for noise in noises))
 
 
 def require_plausible(qu: np.ndarray, patch: Patch, spectra: Spectra) -> None:
@@ -77,6 +82,12 @@ def require_plausible(qu: np.ndarray, patch: Patch, spectra: Spectra) -> None:
         raise ValueError(
             f"The amplitude of Q and U is {math.sqrt(measured.signal):.2g} times the CMB's in µK. "
             "Check their unit (unit= or --unit takes K, mK or uK), pixel size and beam."
+        )
+    if measured.leak > _MOST_LEAK and measured.signal < _SIGNAL_POWER_TOLERANCE:
+        raise ValueError(
+            "Much of the map's E appears as B, as when U has the wrong sign or Q and U are "
+            "swapped. For a file, state its convention with --convention IAU or COSMO. For an "
+            "array, check the sign of U."
         )
     if measured.least_noise > _NOISE_POWER_TOLERANCE or (
         measured.most_noise < 1 / _NOISE_POWER_TOLERANCE

@@ -1,7 +1,7 @@
 """`simulate`, and datasets of flat skies."""
 
-from collections.abc import Mapping
-from functools import lru_cache, partial
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from resunet_cmb.common.cosmology import Cosmology
 from resunet_cmb.common.curve_files import CurveSource, chosen_spectra
 from resunet_cmb.common.datasets.header import Example, Header
 from resunet_cmb.common.experiment import Experiment
-from resunet_cmb.common.flat_simulation import Simulator, Sky, Stream
+from resunet_cmb.common.flat_simulation import Simulator, Sky, Stream, shared_simulator
 from resunet_cmb.common.flat_sky import PAPER_PIXEL, Grid
 from resunet_cmb.common.outputs import PathLike
 
@@ -26,17 +26,7 @@ def simulate(
     *,
     seed: int = 0,
     count: int | None = None,
-    shape: int | tuple[int, int] = 128,
-    pixel: float = PAPER_PIXEL,
-    periodic: bool = False,
-    engine: str = "fft",
-    null_fraction: float = 0.0,
-    rotation: float = 0.0,
-    fixed_fields: int | None = None,
-    alpha_amplitude: float | None = None,
-    alpha_spectrum: CurveSource | None = None,
-    tau_spectrum: CurveSource | None = None,
-    cosmology: Cosmology | Mapping[str, float] | PathLike | None = None,
+    **options: Any,
 ) -> Sky:
     """Return observed Q and U, beam * [exp(-τ + 2iα) P](x + ∇φ) + noise, with their truth.
 
@@ -44,6 +34,8 @@ def simulate(
         noise: Δ_T in µK-arcmin. 0, 0.2, 1 and 2 pick the paper's beam.
         beam: FWHM in arcmin.
         count: Adds a leading axis. Sky number i of a seed is the same for any count.
+
+    Keyword Args:
         shape: Pixels on a side, or (y, x).
         periodic: Whether the patch wraps around, as the paper's do, or is cut from a wider sky.
         engine: "fft", or "orphics" where that package is installed.
@@ -56,16 +48,7 @@ def simulate(
     """
     if count is not None and (not isinstance(count, int | np.integer) or count < 1):
         raise ValueError(f"count must be a whole number, 1 or more, not {count!r}.")
-    simulator = _simulator(
-        Experiment.of(noise, beam),
-        chosen_spectra(cosmology, alpha_amplitude, alpha_spectrum, tau_spectrum),
-        patch_grid(shape, pixel),
-        periodic,
-        null_fraction=null_fraction,
-        rotation=rotation,
-        fixed_fields=fixed_fields,
-        engine=engine,
-    )
+    simulator = make_simulator(noise, beam, **options)
     if (count or 1) * np.prod(simulator.grid.shape) > _MOST_PIXELS:
         raise ValueError(
             f"{count} such skies exceed the limit of 2³⁰ pixels in memory. Write them to a file "
@@ -75,10 +58,35 @@ def simulate(
     return skies if count else Sky(*(maps[0] for maps in skies))
 
 
-_simulator = lru_cache(maxsize=4)(Simulator)
+def make_simulator(
+    noise: float,
+    beam: float | None = None,
+    *,
+    shape: int | Sequence[int] = 128,
+    pixel: float = PAPER_PIXEL,
+    periodic: bool = False,
+    engine: str = "fft",
+    null_fraction: float = 0.0,
+    rotation: float = 0.0,
+    fixed_fields: int | None = None,
+    alpha_amplitude: float | None = None,
+    alpha_spectrum: CurveSource | None = None,
+    tau_spectrum: CurveSource | None = None,
+    cosmology: Cosmology | Mapping[str, float] | PathLike | None = None,
+) -> Simulator:
+    return shared_simulator(
+        Experiment.of(noise, beam),
+        chosen_spectra(cosmology, alpha_amplitude, alpha_spectrum, tau_spectrum),
+        _grid(shape, pixel),
+        periodic,
+        null_fraction=null_fraction,
+        rotation=rotation,
+        fixed_fields=fixed_fields,
+        engine=engine,
+    )
 
 
-def patch_grid(shape: Any, pixel: float) -> Grid:
+def _grid(shape: Any, pixel: float) -> Grid:
     sides = np.atleast_1d(shape)
     if sides.dtype.kind not in "iu" or sides.size > 2 or sides.max() > _LONGEST_SIDE:
         raise ValueError(f"shape must be one or two sides of up to {_LONGEST_SIDE}, not {shape}.")
@@ -96,6 +104,7 @@ def dataset_recipe(
         "periodic": simulator.periodic,
         "null_fraction": simulator.null_fraction,
         "null_fields": simulator.null_fields,
+        "engine": simulator.engine,
         "spectra": simulator.spectra.as_dict(),
     }
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(Sky._fields, simulator.grid.shape)

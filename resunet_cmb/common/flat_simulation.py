@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import ducc0
@@ -157,6 +157,10 @@ class Simulator:
 
             return OrphicsEngine(self.box, self.grid, self.experiment)
         return FourierEngine(self.box, self.grid, self.experiment)
+
+
+shared_simulator = lru_cache(maxsize=32)(Simulator)
+"""Equal arguments give the same simulator, so that its filters are built once."""
 
 
 def draw_noise(experiment: Experiment, grid: Grid, *, rng: np.random.Generator) -> np.ndarray:

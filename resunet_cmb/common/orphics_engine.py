@@ -45,6 +45,8 @@ class OrphicsEngine:
             deflection = np.asarray(self.lensing.alpha_from_kappa(kappa)) / self.box.step
         positions = np.indices(self.box.shape) + without_shift(deflection, self.patch)
         qu = np.array([polarization.real, polarization.imag])
-        lensed = utils.interpol(qu, positions, mode="spline", order=SPLINE_ORDER, border="grid-wrap")
+        lensed = utils.interpol(
+            qu, positions, mode="spline", order=SPLINE_ORDER, border="grid-wrap"
+        )
         observed = self.maps.filter_map(enmap.enmap(lensed, self.wcs), self.transfer)
         return np.asarray(observed, dtype=np.float32)

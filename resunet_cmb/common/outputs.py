@@ -35,6 +35,14 @@ def require_free(*paths: PathLike, overwrite: bool) -> None:
             raise ValueError(f"Cannot write {path}: {folder} is not a writable folder.")
 
 
+def require_inputs_kept(inputs: Iterable[object], outputs: Iterable[Path]) -> None:
+    """Even --overwrite does not replace an input. Those that are not paths are ignored."""
+    kept = {path.resolve() for path in inputs if isinstance(path, Path)}
+    for path in outputs:
+        if path.resolve() in kept:
+            raise ValueError(f"{path} is one of the inputs. Give the output another name.")
+
+
 def run_folder(out: PathLike | None, command: str) -> Path:
     """Return `out`, or a new name under data/runs. The first write creates the folder."""
     if out is not None:

@@ -1,8 +1,11 @@
 """What `pipelines.benchmark` times. Each system's `benchmarks` module lists its `CASES`."""
 
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 Work = Callable[[], object]
@@ -21,7 +24,13 @@ class Case:
     one_core: bool = False
 
 
-def seconds_per_item(case: Case, scratch: Path, budget: float = 3.0) -> float:
+def command(name: str, *arguments: str) -> Work:
+    """A command in a new process, so that its start-up counts."""
+    line = [sys.executable, "-m", f"pipelines.{name}", *arguments, "--overwrite"]
+    return partial(subprocess.run, line, check=True, capture_output=True)
+
+
+def seconds_per_item(case: Case, scratch: Path, budget: float = 2.0) -> float:
     """Return the best time of the calls that fit in `budget` seconds, after one to warm up."""
     work = case.prepare(scratch)
     if not case.cold:

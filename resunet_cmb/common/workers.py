@@ -3,11 +3,14 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import TypeVar
+
+from tqdm import tqdm
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -16,6 +19,12 @@ Result = TypeVar("Result")
 def available_cores() -> int:
     """The cores that this process may use, which on a cluster is not all that the node has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def progress(results: Iterable[Result], label: str, total: int) -> Iterable[Result]:
+    """Show a bar if the work takes over three seconds. A log file gets few updates."""
+    pause = 0.5 if sys.stderr.isatty() else 20
+    return tqdm(results, label, total, leave=False, delay=3, mininterval=pause, unit="")
 
 
 def ordered_map(

@@ -1,14 +1,14 @@
 """Running an estimator over many skies, and its noise beside the forecasts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from resunet_cmb.common.flat_simulation import DISTORTIONS, FIELDS, Simulator, Sky, Stream
 from resunet_cmb.common.spectra import Spectra
-from resunet_cmb.common.workers import ordered_map
+from resunet_cmb.common.workers import ordered_map, progress
 from resunet_cmb.patches import Estimator, Gains, Patch
 from resunet_cmb.quadratic.forecasts import forecast
 from resunet_cmb.scoring import BANDS, Measured, Scores
@@ -46,6 +46,12 @@ class Scored(NamedTuple):
         starts = self.biased.grid.ring_ell if edges is None else np.array(edges[:-1])
         return Measured(np.where(starts >= _PAIRED_TAU_FROM, paired, noise.resamples))
 
+    def smooth_noise(self, name: str, edges: Sequence[float]) -> np.ndarray:
+        """N_ℓ for curves from few skies: wherever noise dominates, it rests on paired skies' A_ℓ."""
+        signal = self.unbiased.signal(name, edges).value
+        paired = self.unbiased.power(name, edges).value - signal
+        return np.where(paired > 2 * signal, paired, self.unbiased.noise(name, edges).value)
+
 
 def score(
     estimator: Estimator,
@@ -70,33 +76,55 @@ def score(
     biased = Scores(grid)
     unbiased = Scores(grid) if gains else biased
     results = ordered_map(run, skies.indices, threads=True)
-    bar = tqdm(results, label, len(skies.indices), False, unit=" skies", delay=2, mininterval=2)
-    for truth, *estimates in bar:
+    for truth, *estimates in progress(results, label, len(skies.indices)):
         for scores, estimate in zip(dict.fromkeys((biased, unbiased)), estimates, strict=False):
             scores.add(truth, estimate)
     return Scored(biased, unbiased)
 
 
-def noise_rows(scored: Scored, patch: Patch, spectra: Spectra) -> list[dict[str, Any]]:
-    """One row for each field and band: A_ℓ, N_ℓ, the stored A_ℓ's response, and the forecasts."""
-    grid, rows = patch.grid, []
+def forecast_bands(
+    patch: Patch, spectra: Spectra, name: str, edges: Sequence[float]
+) -> dict[str, np.ndarray]:
+    """The forecasts of N_L, averaged over each band's modes."""
     eb, with_ee = (forecast(patch.experiment, spectra, with_ee=ee) for ee in (False, True))
+    curves = {"plain": eb.plain, "iterated": eb.iterated, "iterated_with_ee": with_ee.iterated}
+    grid = patch.grid
+    return {key: grid.band_mean(grid.on_modes(curve[name]), edges) for key, curve in curves.items()}
+
+
+def band_rows(
+    name: str, columns: Mapping[str, Measured | np.ndarray], edges: Sequence[float] = BANDS
+) -> list[dict[str, Any]]:
+    """One row a band. A measured column is followed by its error."""
+    flat: dict[str, np.ndarray] = {}
+    for key, column in columns.items():
+        if isinstance(column, Measured):
+            flat |= {key: column.value, f"{key}_error": column.error}
+        else:
+            flat[key] = column
+    return [
+        {"field": name, "l_min": low, "l_max": high} | {k: float(c[band]) for k, c in flat.items()}
+        for band, (low, high) in enumerate(pairwise(edges))
+    ]
+
+
+def noise_rows(
+    scored: Scored, patch: Patch, spectra: Spectra, quadratic: Scored | None = None
+) -> list[dict[str, Any]]:
+    """For each field and band: A_ℓ, N_ℓ, the response once unbiased, and the forecasts."""
+    rows = []
     for name in (name for name in DISTORTIONS if name in scored.biased.fields):
-        measured = {
+        columns: dict[str, Measured | np.ndarray] = {
+            "signal": scored.biased.signal(name, BANDS).value,
             "bias": scored.biased.bias(name, BANDS),
             "noise": scored.noise(name, BANDS),
             "response": scored.unbiased.response(name, BANDS),
+            **forecast_bands(patch, spectra, name, BANDS),
         }
-        columns = {"signal": scored.biased.signal(name, BANDS).value}
-        for key, result in measured.items():
-            columns |= {key: result.value, f"{key}_error": result.error}
-        curves = {"plain": eb.plain, "iterated": eb.iterated, "iterated_with_ee": with_ee.iterated}
-        columns |= {k: grid.band_mean(grid.on_modes(c[name]), BANDS) for k, c in curves.items()}
-        rows += [
-            {"field": name, "l_min": BANDS[band], "l_max": BANDS[band + 1]}
-            | {key: float(values[band]) for key, values in columns.items()}
-            for band in range(len(BANDS) - 1)
-        ]
+        if quadratic is not None:
+            columns["quadratic"] = quadratic.smooth_noise(name, BANDS)
+            columns["quadratic_response"] = quadratic.biased.response(name, BANDS)
+        rows += band_rows(name, columns)
     return rows
 
 

@@ -10,7 +10,7 @@ from resunet_cmb.common.flat_sky import Grid, cosine_ramp
 
 BORDER = 16  # unseen pixels on each side of a cut patch
 RAMP = 3.0  # pixels over which the data take over from the fill
-_MULTIPLE = 4  # the head halves the canvas twice
+MULTIPLE = 4  # the head halves the canvas twice
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class Canvas:
     periodic: bool
 
     def __post_init__(self) -> None:
-        if self.periodic and any(n % _MULTIPLE for n in self.patch.shape):
+        if self.periodic and any(n % MULTIPLE for n in self.patch.shape):
             raise ValueError(
-                f"The sides of a periodic patch must be multiples of {_MULTIPLE} pixels, "
+                f"The sides of a periodic patch must be multiples of {MULTIPLE} pixels, "
                 f"not {self.patch.shape}."
             )
 
@@ -32,7 +32,7 @@ class Canvas:
         if self.periodic:
             return self.patch.shape
         ny, nx = (
-            _MULTIPLE * fft.next_fast_len(-(-(n + 2 * BORDER) // _MULTIPLE), real=True)
+            MULTIPLE * fft.next_fast_len(-(-(n + 2 * BORDER) // MULTIPLE), real=True)
             for n in self.patch.shape
         )
         return ny, nx

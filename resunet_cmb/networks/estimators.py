@@ -50,10 +50,9 @@ class GuidedEstimator:
     def __init__(self, network: GuidedNetwork, spectra: Spectra) -> None:
         self.network, self.spectra = network, spectra
         self._run = _Compiled(network, xla=True)
-        self._prepare = lru_cache(maxsize=4)(self._inputs)
 
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
-        canvas, inputs, window = self._prepare(patch)
+        canvas, inputs, window = _inputs(self, patch)
         padded = np.pad(qu.astype(np.float32, copy=False), [*canvas.margins, (0, 0)])
         fields = self._run({"qu": padded[None], **inputs}, canvas.shape)
         return Estimate(fields, canvas.margins[0][0], window, window)
@@ -68,13 +67,20 @@ class GuidedEstimator:
             for name, share in zip(FIELDS, recovered, strict=True)
         }
 
-    def _inputs(self, patch: Patch) -> tuple[Canvas, dict[str, Any], np.ndarray]:
-        canvas = Canvas(patch.grid, patch.periodic)
-        weights = canvas.weights(None if patch.depth is None else np.minimum(patch.depth, 1))
-        guide = self.network.guide(patch.experiment, self.spectra)
-        inputs = {"weights": weights[None], **guide.for_batch(1)}
-        tensors = {name: keras.ops.convert_to_tensor(array) for name, array in inputs.items()}
-        return canvas, tensors, canvas.window(weights)
+    def rotation_noise(self, patch: Patch) -> float:
+        level = round(patch.mean_variance(patch.seen) ** 0.5, 1)
+        guide = self.network.guide(patch.experiment.with_noise_times(level), self.spectra)
+        return float(guide.error[-1, 0, 0] / max(1 - guide.unknown[-1, 0, 0], _LEAST_RECOVERED))
+
+
+@lru_cache(maxsize=4)
+def _inputs(estimator: GuidedEstimator, patch: Patch) -> tuple[Canvas, dict[str, Any], np.ndarray]:
+    canvas = Canvas(patch.grid, patch.periodic)
+    weights = canvas.weights(None if patch.depth is None else np.minimum(patch.depth, 1))
+    guide = estimator.network.guide(patch.experiment, estimator.spectra)
+    inputs = {"weights": weights[None], **guide.for_batch(1)}
+    tensors = {name: keras.ops.convert_to_tensor(array) for name, array in inputs.items()}
+    return canvas, tensors, canvas.window(weights)
 
 
 class PaperEstimator:
@@ -89,3 +95,6 @@ class PaperEstimator:
 
     def rough_gains(self, patch: Patch) -> Gains:
         return {}
+
+    def rotation_noise(self, patch: Patch) -> float:
+        return np.nan

@@ -51,7 +51,7 @@ class Couplings:
         odd = self._to_space(-1j * self._ell[:, None] * self._harmonics * e_weight)
         b = self._to_space(self._harmonics * b_weight)
         sums = self._to_modes(1j * self._combine(odd, b, -1))
-        return (self._ell * self.grid.potential_per_kappa * sums).sum(0)
+        return -(self._ell * self.grid.potential_per_kappa * sums).sum(0)
 
     def b_power(self, e_power: np.ndarray, field_power: np.ndarray) -> np.ndarray:
         """First-order C^BB from an E spectrum and those of α, κ and τ, [3, y, x]."""

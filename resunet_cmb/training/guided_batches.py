@@ -3,14 +3,21 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import count
 
 import numpy as np
 
 from resunet_cmb.common.experiment import PAPER_BEAMS, Experiment
 from resunet_cmb.common.fitting import Batch
-from resunet_cmb.common.flat_simulation import FIELDS, Simulator, Sky, Stream, draw_noise, sky_rng
+from resunet_cmb.common.flat_simulation import (
+    FIELDS,
+    Simulator,
+    Sky,
+    Stream,
+    draw_noise,
+    shared_simulator,
+    sky_rng,
+)
 from resunet_cmb.common.flat_sky import Grid
 from resunet_cmb.common.spectra import Spectra
 from resunet_cmb.networks.canvas import Canvas
@@ -118,13 +125,12 @@ def _importance(guide: Guide, grid: Grid) -> np.ndarray:
     return (weights / np.maximum(recovered, _LEAST_RECOVERED))[:, table_index(grid)]
 
 
-@lru_cache(maxsize=64)
 def _simulator(
     experiment: Experiment, spectra: Spectra, canvas: Canvas, periodic: bool
 ) -> Simulator:
     """A periodic sky fills the whole canvas, and so also stands for the inside of a large map."""
     grid = replace(canvas.patch, shape=canvas.shape) if periodic else canvas.patch
-    return Simulator(
+    return shared_simulator(
         experiment,
         spectra,
         grid,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import count, islice
-
 from typing import Any
 
 import keras

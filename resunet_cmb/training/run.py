@@ -3,18 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
-from resunet_cmb.calibration import measure_gains
+from resunet_cmb.calibration import measure_b_transfer, measure_gains
 from resunet_cmb.common.experiment import Curve
 from resunet_cmb.common.outputs import write_json
 from resunet_cmb.evaluation.pictures import draw_summary
-from resunet_cmb.evaluation.scored_skies import Skies, noise_rows, noise_table, score
+from resunet_cmb.evaluation.scored_skies import noise_rows, noise_table, score
+from resunet_cmb.evaluation.study import Study, calibration_skies
 from resunet_cmb.models import ModelRecord, Trained
 from resunet_cmb.patches import Gains
 from resunet_cmb.stored_skies import held_out
 from resunet_cmb.training.plan import WIDEST_BEAM, Plan
 
 OUTPUTS = ("model.keras", "history.csv", "scores.json", "summary.png")
-_MOST_CALIBRATION_SKIES = 96
 
 
 def train(plan: Plan, folder: Path, *, resume: bool = False) -> None:
@@ -38,6 +38,11 @@ def train(plan: Plan, folder: Path, *, resume: bool = False) -> None:
         trained = Trained(_record(plan), preset.for_users(weights))
         print("Calibrating A_ℓ.", flush=True)
         trained.record = replace(trained.record, gains=_calibrate(trained, plan))
+        if plan.preset == "guided":
+            transfer = measure_b_transfer(
+                trained.estimator, plan.patch, calibration_skies(plan.test_skies) // 2
+            )
+            trained.record = replace(trained.record, b_transfer=transfer)
         trained.save(folder / "model.keras")
         _report(trained, plan, folder)
 
@@ -60,8 +65,7 @@ def _record(plan: Plan) -> ModelRecord:
 def _calibrate(trained: Trained, plan: Plan) -> Gains:
     """From paired skies, or from the validation split where we cannot draw more like it."""
     if plan.data is None or plan.data.header.sky == "flat" or plan.preset == "guided":
-        skies = min(plan.test_skies // 4, _MOST_CALIBRATION_SKIES)
-        return measure_gains(trained.estimator, plan.patch, skies)
+        return measure_gains(trained.estimator, plan.patch, calibration_skies(plan.test_skies))
     skies = held_out(plan.data, "validation", plan.test_skies)
     scores = score(trained.estimator, plan.patch, skies, {}, "Calibrating").biased
     return {name: Curve.of(scores.grid.ring_ell, scores.bias(name).value) for name in scores.fields}
@@ -69,15 +73,10 @@ def _calibrate(trained: Trained, plan: Plan) -> Gains:
 
 def _report(trained: Trained, plan: Plan, folder: Path) -> None:
     patch = plan.patch
-    if plan.data is None:
-        skies = Skies.unseen(patch.simulator(plan.spectra), plan.seed, plan.test_skies)
-    else:
-        skies = held_out(plan.data, "test", plan.test_skies)
-    scored = score(trained.estimator, patch, skies, trained.record.gains, "Scoring")
+    study = Study(trained, patch, plan.test_skies, 0, plan.seed, plan.data)
+    scored, skies, title = study.network, study.skies, study.title
     rows = noise_rows(scored, patch, plan.spectra)
     r_squared = {name: scored.biased.r_squared(name) for name in scored.biased.fields}
-    kind = "periodic" if plan.periodic else "cut"
-    title = f"{plan.preset} preset, {plan.experiment}, {len(skies.indices)} unseen {kind} patches"
     summary = {"format_version": 1, "what": title, "r_squared": r_squared, "bands": rows}
     write_json(folder / "scores.json", summary)
     sky = skies.get(skies.indices[0])

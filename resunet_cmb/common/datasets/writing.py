@@ -10,12 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from resunet_cmb.common.datasets.header import DTYPE, Example, Header
 from resunet_cmb.common.datasets.reading import file_format
 from resunet_cmb.common.outputs import PathLike, require_free, write_json
-from resunet_cmb.common.workers import ordered_map
+from resunet_cmb.common.workers import ordered_map, progress
 
 _CHUNK_BYTES = 16 << 20
 
@@ -39,9 +38,9 @@ def write_dataset(
         raise ValueError(f"Datasets are written as .h5 or .tfrecord, not as {path.suffix}.")
     require_free(path, overwrite=overwrite)
     folder = path.with_name(f"{path.name}.partial")
-    data, progress = folder / "data", folder / "progress.json"
+    data, state = folder / "data", folder / "progress.json"
     recipe = hashlib.sha256(header.to_json().encode()).hexdigest()
-    done = _examples_done(progress, recipe, overwrite) if data.exists() else 0
+    done = _examples_done(state, recipe, overwrite) if data.exists() else 0
     _require_space(path, (header.count - done) * header.example_bytes)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
@@ -52,18 +51,16 @@ def write_dataset(
         if done:
             print(f"Continuing after {done} of {header.count} skies.")
         else:
-            progress.unlink(missing_ok=True)
+            state.unlink(missing_ok=True)
             layout.create(data, header)
         size = max(1, _CHUNK_BYTES // header.example_bytes)
         chunks = [range(i, min(i + size, header.count)) for i in range(done, header.count, size)]
         made = ordered_map(partial(make_examples, make_example), chunks, workers=workers, mpi=mpi)
-        with tqdm(total=header.count, initial=done, unit=" skies", delay=2) as bar:
-            for chunk, examples in zip(chunks, made, strict=True):
-                layout.write(data, header, chunk.start, examples)
-                with data.open("rb") as file:
-                    os.fsync(file.fileno())
-                write_json(progress, {"recipe": recipe, "done": chunk.stop})
-                bar.update(len(chunk))
+        for chunk, examples in zip(chunks, progress(made, "Writing", len(chunks)), strict=True):
+            layout.write(data, header, chunk.start, examples)
+            with data.open("rb") as file:
+                os.fsync(file.fileno())
+            write_json(state, {"recipe": recipe, "done": chunk.stop})
         layout.finish(data)
         data.replace(path)
     shutil.rmtree(folder)
@@ -74,13 +71,13 @@ def make_examples(make_example: Callable[[int], Example], indices: Sequence[int]
     return {name: np.array([example[name] for example in examples], DTYPE) for name in examples[0]}
 
 
-def _examples_done(progress: Path, recipe: str, overwrite: bool) -> int:
-    if not progress.exists():
+def _examples_done(path: Path, recipe: str, overwrite: bool) -> int:
+    if not path.exists():
         return 0
-    state = json.loads(progress.read_text())
+    state = json.loads(path.read_text())
     if state["recipe"] != recipe and not overwrite:
         raise ValueError(
-            f"{progress.parent} holds an unfinished dataset with other settings. Continue it with "
+            f"{path.parent} holds an unfinished dataset with other settings. Continue it with "
             "the options that began it, or pass --overwrite to start anew."
         )
     return state["done"] if state["recipe"] == recipe else 0

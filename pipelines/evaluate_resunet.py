@@ -1,0 +1,64 @@
+"""Measure a model's A_ℓ and N_ℓ beside the quadratic estimators, and run the paper's tests.
+
+Examples:
+  python -m pipelines.evaluate_resunet --noise 1.0
+  python -m pipelines.evaluate_resunet --noise 0.2 --periodic --count 7000 --no-tests
+  python -m pipelines.evaluate_resunet --noise 1.0 --model model.keras --derivatives As ns
+"""
+
+import argparse
+from pathlib import Path
+
+from pipelines import command, sky_options
+from pipelines.command import positive_int
+from resunet_cmb.common.outputs import require_free, run_folder
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = command.make_parser("evaluate_resunet", __doc__)
+    add = parser.add_argument
+    sky_options.add_experiment(parser)
+    add("--model", type=Path, metavar="FILE", help="default: the shipped one for this noise")
+    add("--data", type=Path, metavar="FILE", help="take A_ℓ and N_ℓ from this dataset's test split")
+    add("--out", type=Path, metavar="DIR", help="default: a new folder under data/runs")
+    add("--count", type=positive_int, default=1000, help="skies for A_ℓ and N_ℓ (default 1000)")
+    add("--test-count", type=positive_int, help="skies for each other test (default: a quarter)")
+    add("--periodic", action="store_true", help="patches that wrap around, as the paper's do")
+    add("--no-tests", action="store_true", help="skip the null and fixed-field tests")
+    add(
+        "--derivatives",
+        nargs="*",
+        metavar="NAME",
+        help="also differentiate A_ℓ and N_ℓ by any of alpha_amplitude, H0, ombh2, omch2, ns, tau "
+        "and As (default: all)",
+    )
+    command.add_seed(parser)
+    return parser.parse_args(arguments)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parse(arguments)
+
+    from resunet_cmb.common.experiment import Experiment
+    from resunet_cmb.evaluation import report
+    from resunet_cmb.evaluation.derivatives import PARAMETERS
+    from resunet_cmb.evaluation.study import open_study
+
+    if unknown := set(options.derivatives or ()) - set(PARAMETERS):
+        raise ValueError(f"--derivatives takes {', '.join(PARAMETERS)}, not {', '.join(unknown)}.")
+    folder = run_folder(options.out, "evaluate_resunet")
+    names = (*report.NOISE_OUTPUTS, *report.TEST_OUTPUTS, report.DERIVATIVE_OUTPUT)
+    require_free(*(folder / name for name in names), overwrite=options.overwrite)
+    chosen = ("model", "data", "periodic", "count", "test_count", "seed")
+    experiment = Experiment.of(options.noise, options.beam)
+    study = open_study(experiment, **{name: getattr(options, name) for name in chosen})
+    written = report.report_noise(study, folder)
+    if "alpha" in study.distortions and not options.no_tests:
+        written += report.report_tests(study, folder)
+    if options.derivatives is not None:
+        written += report.report_derivatives(study, options.derivatives or PARAMETERS, folder)
+    command.report_written(*written)
+
+
+if __name__ == "__main__":
+    command.run(main)

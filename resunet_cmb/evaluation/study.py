@@ -1,0 +1,128 @@
+"""The paper's tests of one model on one experiment. Each is run when it is first asked for."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from resunet_cmb.calibration import measure_gains
+from resunet_cmb.common.datasets import Dataset
+from resunet_cmb.common.experiment import Experiment
+from resunet_cmb.common.flat_simulation import DISTORTIONS, Simulator
+from resunet_cmb.common.spectra import (
+    LOW_ALPHA_AMPLITUDE,
+    PAPER_ALPHA_AMPLITUDE,
+    Spectra,
+    scale_invariant,
+)
+from resunet_cmb.evaluation.scored_skies import Scored, Skies, score
+from resunet_cmb.models import Trained, choose_model
+from resunet_cmb.patches import Gains, Patch
+from resunet_cmb.quadratic.estimator import QuadraticEstimator
+from resunet_cmb.stored_skies import held_out, open_skies
+
+AMPLITUDES = (PAPER_ALPHA_AMPLITUDE, LOW_ALPHA_AMPLITUDE)
+CURVE_EDGES = (50, 130, 210, 310, 430, 570, 740, 950, 1200, 1500, 1900, 2400, 3000)
+_MOST_CALIBRATION_SKIES = 96
+_FEWEST_SKIES = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    trained: Trained
+    patch: Patch
+    count: int  # skies for A_ℓ and N_ℓ
+    test_count: int  # skies for the null test and for each fixed-field test
+    seed: int
+    data: Dataset | None = None  # its test split replaces the fresh skies for A_ℓ and N_ℓ
+
+    @property
+    def spectra(self) -> Spectra:
+        return self.trained.record.spectra
+
+    @property
+    def simulator(self) -> Simulator:
+        return self.patch.simulator(self.spectra)
+
+    @property
+    def title(self) -> str:
+        kind = "periodic" if self.patch.periodic else "cut"
+        return (
+            f"{self.trained.description}, {self.patch.experiment}, "
+            f"{len(self.skies.indices)} unseen {kind} patches"
+        )
+
+    @cached_property
+    def skies(self) -> Skies:
+        if self.data is not None:
+            return held_out(self.data, "test", self.count)
+        return Skies.unseen(self.simulator, self.seed, self.count)
+
+    @cached_property
+    def gains(self) -> Gains:
+        """The A_ℓ that `unbiased()` applies. It never saw the skies that are scored here."""
+        if self.trained.record.has_gains_for(self.patch):
+            return self.trained.record.gains
+        return measure_gains(self.trained.estimator, self.patch, calibration_skies(self.count))
+
+    @cached_property
+    def network(self) -> Scored:
+        return self.score(self.skies, "Network")
+
+    @cached_property
+    def quadratic(self) -> Scored:
+        return score(QuadraticEstimator(self.spectra), self.patch, self.skies, {}, "Quadratic")
+
+    @cached_property
+    def null(self) -> Scored:
+        """The estimate of α on skies with α = 0, crossed with their true κ and τ."""
+        skies = Skies.unseen(self.simulator, self.seed, self.test_count, scale={"alpha": 0.0})
+        return self.score(skies, "Null test", crossed_with={"kappa": "alpha", "tau": "alpha"})
+
+    def fixed_fields(self, amplitude: float) -> dict[str, np.ndarray]:
+        """Mean spectra of α when every sky has the same α, κ and τ, in the bands of CURVE_EDGES."""
+        spectra = replace(self.spectra, alpha=scale_invariant(amplitude))
+        simulator = replace(self.simulator, spectra=spectra, fixed_fields=self.seed)
+        skies = Skies.unseen(simulator, self.seed, self.test_count)
+        network = self.score(skies, "Fixed fields").unbiased
+        plain = score(QuadraticEstimator(self.spectra), self.patch, skies, {}, "Quadratic").biased
+        return {
+            "truth": network.signal("alpha", CURVE_EDGES).value,
+            "network": network.power("alpha", CURVE_EDGES).value,
+            "quadratic": plain.power("alpha", CURVE_EDGES).value,
+        }
+
+    def score(self, skies: Skies, label: str, crossed_with: dict[str, str] | None = None) -> Scored:
+        return score(self.trained.estimator, self.patch, skies, self.gains, label, crossed_with)
+
+    @property
+    def distortions(self) -> list[str]:
+        return [name for name in DISTORTIONS if name in self.trained.record.gains]
+
+
+def calibration_skies(scored_skies: int) -> int:
+    """How many pairs of skies give A_ℓ about as well as this many give N_ℓ."""
+    return min(scored_skies // 4, _MOST_CALIBRATION_SKIES)
+
+
+def open_study(
+    experiment: Experiment,
+    *,
+    model: Path | None,
+    count: int,
+    seed: int,
+    periodic: bool,
+    test_count: int | None = None,
+    data: Path | None = None,
+) -> Study:
+    test_count = test_count or max(count // 4, _FEWEST_SKIES)
+    if min(count, test_count) < _FEWEST_SKIES:
+        raise ValueError(f"Errors need {_FEWEST_SKIES} or more skies.")
+    trained, skies = choose_model(model, experiment), None
+    if data is not None:
+        untapered = trained.record.preset == "guided"
+        skies = open_skies(data, experiment, tuple(trained.record.gains), untapered=untapered)
+        if skies.header.sky == "flat":
+            periodic = skies.header.settings["periodic"]
+    return Study(trained, Patch(experiment, periodic=periodic), count, test_count, seed, skies)

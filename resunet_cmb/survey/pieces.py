@@ -1,0 +1,214 @@
+"""An observation as flat patches on the networks' pixels: itself if it is one, or else tiles."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from scipy import ndimage
+
+from resunet_cmb.common.experiment import Experiment
+from resunet_cmb.common.flat_simulation import remap
+from resunet_cmb.common.flat_sky import PAPER_PIXEL, Grid
+from resunet_cmb.networks.canvas import BORDER, MULTIPLE, Canvas
+from resunet_cmb.patches import Estimate, Patch
+from resunet_cmb.survey.observation import Observation
+from resunet_cmb.survey.pixels import SKY_RADIUS, unit_vectors
+from resunet_cmb.survey.resampling import Resampler
+from resunet_cmb.survey.tiling import Tile, cover, from_plane
+
+_LARGEST_WHOLE = 512  # pixels on a side
+_SAMPLED_PIXELS = 400_000  # enough to find a map's outline and its median depth
+_LOWEST_BAND_LIMIT = 500
+_SHALLOWEST = 0.01  # of the median depth: noisier pixels count as unseen
+_LARGEST_OFFSET = 0.7  # µK: the CMB's own mean Q or U over a patch stays below this
+
+
+class Pasted(NamedTuple):
+    """One piece's estimates on the input's pixels."""
+
+    index: Any
+    blend: np.ndarray | float
+    fields: dict[str, np.ndarray]  # with the window under "window"
+
+
+class Piece(Protocol):
+    @property
+    def patch(self) -> Patch: ...
+
+    def cut(self, number: int) -> np.ndarray:
+        """Q and U of one map of the batch on the patch, [y, x, 2]."""
+
+    def paste(self, estimate: Estimate) -> Pasted: ...
+
+    def owned(self) -> np.ndarray:
+        """The pixels that no other piece answers for."""
+
+    def directions(self) -> np.ndarray:
+        """Each pixel's place on the sky, [3, y, x]."""
+
+
+def lay_out(observation: Observation) -> list[Callable[[], Piece]]:
+    """Return what makes each piece, so that only those in use take memory."""
+    pixels, experiment = observation.pixels, observation.experiment
+    orientation = pixels.as_patch() if max(pixels.shape) <= _LARGEST_WHOLE else None
+    if orientation and not experiment.is_band_limited:
+        return [partial(Whole, observation, *orientation)]
+    sample = _sample(observation.seen)
+    sampled = pixels.band_limit(sample)
+    lmax = min(sampled, Grid().nyquist, experiment.lmax)
+    if lmax < _LOWEST_BAND_LIMIT or 1.5 * experiment.lmin > lmax:
+        raise ValueError(
+            f"This map reaches only ℓ = {lmax:.0f}. Reconstruction needs ℓ = {_LOWEST_BAND_LIMIT} "
+            "or more, and 1.5 lmin: pixels of 20′ or less, or Nside 256 or more."
+        )
+    areas = pixels.areas(sample)
+    experiment = replace(_with_pixel_window(observation, np.nanmedian(areas)), lmax=round(lmax))
+    typical = 1.0 if observation.ivar is None else np.nanmedian(observation.ivar[sample] / areas)
+    spacing = Grid().nyquist / sampled
+    return [
+        partial(Projected, observation, tile, experiment, typical, spacing)
+        for tile in cover(pixels, sample)
+    ]
+
+
+class Whole:
+    """A small flat map that already has the networks' pixels, and needs at most mirroring."""
+
+    def __init__(self, observation: Observation, y_step: int, x_step: int, sign: float) -> None:
+        self._observation, self._sign = observation, np.float32(sign)
+        self._mirror = np.s_[::y_step, ::x_step]
+        ny, nx = observation.pixels.shape
+        depth = observation.seen.astype(np.float32)
+        if observation.ivar is not None:
+            depth = depth * observation.ivar / np.median(observation.ivar[observation.seen])
+        depth = np.where(depth > _SHALLOWEST, depth, 0).reshape(ny, nx)[self._mirror]
+        # To treat a map that wraps as if it were cut loses a little, but is still right.
+        periodic = observation.periodic and not (ny % MULTIPLE or nx % MULTIPLE)
+        self.patch = _patch(_with_pixel_window(observation, 1.0), depth, periodic)
+
+    def cut(self, number: int) -> np.ndarray:
+        qu = self._observation.qu[number].reshape(*self.patch.grid.shape, 2)[self._mirror]
+        seen = self.patch.seen
+        offset = _offset(np.tensordot(seen.astype(np.float32), qu, 2) / int(seen.sum()))
+        return (qu - offset if offset.any() else qu) * self._sign
+
+    def paste(self, estimate: Estimate) -> Pasted:
+        fields = estimate.on_patch() | {"window": estimate.window}
+        return Pasted(np.s_[:], 1.0, {k: maps[self._mirror].ravel() for k, maps in fields.items()})
+
+    def owned(self) -> np.ndarray:
+        return np.ones(self.patch.grid.shape, bool)
+
+    def directions(self) -> np.ndarray:
+        y, x = np.indices(self.patch.grid.shape) / SKY_RADIUS
+        return from_plane(y - y.mean(), x - x.mean())
+
+
+class Projected:
+    """The part of any map that falls on one tile."""
+
+    def __init__(
+        self,
+        observation: Observation,
+        tile: Tile,
+        experiment: Experiment,
+        typical_depth: float,
+        spacing: float,
+    ) -> None:
+        self._observation, self._tile, pixels = observation, tile, observation.pixels
+        self._canvas = canvas = Canvas(Grid(tile.shape), periodic=False)
+        self.owned = tile.owned
+        # Pixels just outside the tile keep its rim free of the fit's edge effects.
+        reach = np.array(tile.shape) / 2 + BORDER / 2
+        index = pixels.near(tile.axes[0], math.hypot(*reach))
+        index = index[observation.seen[index]]
+        latitude, longitude = pixels.angles(index)
+        vectors = unit_vectors(latitude, longitude)
+        y, x, scale = tile.project(vectors)
+        points, areas = np.stack([y, x], axis=-1), pixels.areas(index)
+        from_middle = abs(points - (np.array(tile.shape) - 1) / 2)
+        used = (from_middle < reach).all(1) & (areas > 0)
+        variance = None
+        if observation.ivar is not None:
+            variance = typical_depth * areas / observation.ivar[index]
+            used &= variance < 1 / _SHALLOWEST
+            variance = variance[used]
+        self._index, self._points = index[used], points[used].astype(np.float32)
+        self._on_tile = np.flatnonzero((from_middle[used] < reach - BORDER / 2).all(1))
+        spin = tile.spin(latitude[used], longitude[used], vectors[:, used])
+        self._spin = (pixels.basis_sign * spin).astype(np.complex64)
+        depth = np.zeros(tile.shape, np.float32)
+        if used.any():
+            grid, areas = Grid(canvas.shape), (areas * scale**2)[used]
+            self._resampler = Resampler(grid, self._points + BORDER, areas, experiment)
+            depth = self._resampler.depth(variance, spacing)[canvas.inside]
+        self.patch = _patch(experiment, depth, periodic=False)
+
+    def cut(self, number: int) -> np.ndarray:
+        values = self._observation.qu[number].view(np.complex64)[self._index, 0]
+        offset = _offset(np.array([values.real.mean(), values.imag.mean()]))
+        on_grid = self._resampler.to_grid((values - complex(*offset)) * self._spin)
+        return np.stack([on_grid.real, on_grid.imag], axis=-1)[self._canvas.inside]
+
+    def paste(self, estimate: Estimate) -> Pasted:
+        points = self._points[self._on_tile].T
+        window, edge = (
+            ndimage.map_coordinates(maps, points, order=1, mode="nearest")
+            for maps in (estimate.window, estimate.edge)
+        )
+        fields, names = {"window": window}, list(estimate.fields)
+        # Two fields share a complex transform. They are scaled alike so that neither drowns.
+        for pair in (names[start : start + 2] for start in range(0, len(names), 2)):
+            scales = [float(estimate.fields[name].std()) or 1.0 for name in pair]
+            packed = sum(
+                part * estimate.fields[name] / scale
+                for part, name, scale in zip((1 + 0j, 1j), pair, scales, strict=False)
+            )
+            values = remap(np.asarray(packed), points + estimate.border) * edge
+            for name, part, scale in zip(pair, (values.real, values.imag), scales, strict=False):
+                fields[name] = part * scale
+        return Pasted(self._index[self._on_tile], self._blend, fields)
+
+    @cached_property
+    def _blend(self) -> np.ndarray:
+        return self._tile.blend(*self._points[self._on_tile].T)
+
+    def directions(self) -> np.ndarray:
+        vectors = self._tile.directions()
+        if self._tile.radius == SKY_RADIUS:
+            return vectors
+        _, x, y = np.tensordot(self._tile.frame, vectors, 1) * self._tile.radius / SKY_RADIUS
+        return from_plane(y, x)
+
+
+def _patch(experiment: Experiment, depth: np.ndarray, periodic: bool) -> Patch:
+    """The filters take a level near the patch's deepest, from few enough levels to share them."""
+    grid = Grid((depth.shape[0], depth.shape[1]))
+    if depth.min() == depth.max() == 1:
+        return Patch(experiment, grid, periodic)
+    deep = np.percentile(depth[depth > 0], 70) if depth.any() else 1.0
+    level = 2 ** (round(3 * math.log2(deep)) / 3)
+    depth = (depth / level).astype(np.float32)
+    even = bool(np.all(abs(depth - 1) < 1e-3))
+    return Patch(experiment.with_noise_times(level**-0.5), grid, periodic, None if even else depth)
+
+
+def _with_pixel_window(observation: Observation, area: float) -> Experiment:
+    side = round(math.sqrt(area) * PAPER_PIXEL, 3) if observation.pixel_window else 0.0
+    return replace(observation.experiment, pixel_side=side)
+
+
+def _offset(mean: np.ndarray) -> np.ndarray:
+    """What a mean Q and U has beyond the CMB's. It would look like B at every edge."""
+    return mean - mean.clip(-_LARGEST_OFFSET, _LARGEST_OFFSET)
+
+
+def _sample(seen: np.ndarray) -> np.ndarray:
+    """The numbers of evenly spread seen pixels, found without listing them all."""
+    stride = -(-np.count_nonzero(seen) // _SAMPLED_PIXELS) | 1
+    chunk = stride << 18
+    starts = range(0, seen.size, chunk)
+    return np.concatenate([at + np.flatnonzero(seen[at : at + chunk])[::stride] for at in starts])

@@ -1,0 +1,87 @@
+"""Moving maps between scattered pixels and a flat grid, by non-uniform FFTs.
+
+Interpolation would colour the noise, alias fine pixels and smear the edges of holes. So we fit a
+band-limited map to the pixels by least squares.
+"""
+
+import ducc0
+import numpy as np
+from scipy import fft
+
+from resunet_cmb.common.experiment import Experiment
+from resunet_cmb.common.flat_sky import ARCMIN, Grid
+from resunet_cmb.common.spectra import Spectra
+
+_ACCURACY = 1e-4
+_ITERATIONS = 8
+_LEAST_NOISE = 2 * (0.4 * ARCMIN) ** 2  # µK²: keeps the fit well conditioned
+_LONGEST_MODE = 140.0  # longer ones get this one's prior
+_COVERED = 0.7  # the share of its surroundings that a grid pixel needs to count as seen
+_BLUR = 0.7  # pixels, the coarser of the two kinds
+
+
+class Resampler:
+    def __init__(
+        self, grid: Grid, points: np.ndarray, areas: np.ndarray, experiment: Experiment
+    ) -> None:
+        """`points` is [n, (y, x)] and `areas` the sky that each stands for, in the grid's pixels."""
+        self.grid, self.points, self.areas = grid, points, areas.astype(np.float32)
+        self._fine = (2 * grid.shape[0], 2 * grid.shape[1])
+        self._coarse_modes = np.ix_(*(fft.fftfreq(n, 1 / n).astype(int) for n in grid.shape))
+        coverage = self._to_modes(self.areas, self._fine)
+        self._coverage_modes = coverage[self._coarse_modes]
+        self._coverage = fft.ifft2(coverage, norm="forward").real
+        self._band = (experiment.band(grid.ell) * grid.resolved).astype(np.float32)
+        ell = np.maximum(grid.ell, _LONGEST_MODE)
+        spectrum = Spectra.of().ee_lensed
+        signal = np.interp(ell, np.arange(len(spectrum)), spectrum) * experiment.transfer(ell) ** 2
+        noise = max(float(experiment.noise_power(np.array(2000.0))), _LEAST_NOISE)
+        self._penalty = np.minimum(noise / (signal / 2 + 1e-30), 1e6).astype(np.float32)
+
+    def depth(self, variance: np.ndarray | None, spacing: float) -> np.ndarray:
+        """1 over the local mean of the points' `variance`, and 0 where they leave a gap."""
+        blur = np.exp(-((self.grid.ell * self.grid.step * _BLUR * max(spacing, 1)) ** 2) / 2)
+        covered = fft.ifft2(self._coverage_modes * blur, norm="forward").real
+        if variance is None:
+            return (covered > _COVERED).astype(np.float32)
+        modes = self._to_modes(self.areas * variance, self.grid.shape)
+        mean = fft.ifft2(modes * blur, norm="forward").real / np.maximum(covered, _COVERED)
+        return ((covered > _COVERED) / mean.clip(variance.min(), variance.max())).astype(np.float32)
+
+    def to_grid(self, values: np.ndarray) -> np.ndarray:
+        """Return the complex map that has these values, filtered to the experiment's band."""
+        data = self._to_modes(values * self.areas, self.grid.shape)
+        fit, residual = np.zeros_like(data), data
+        direction, earlier = np.zeros_like(data), np.inf
+        for _ in range(_ITERATIONS):
+            step = residual / (1 + self._penalty)
+            size = np.vdot(residual, step).real
+            if not size > 0:
+                break
+            direction, earlier = step + np.float32(size / earlier) * direction, size
+            image = self._through_points(direction) + self._penalty * direction
+            length = size / np.vdot(direction, image).real
+            fit, residual = fit + length * direction, residual - length * image
+        # The data where there are any, and the fit in the gaps: data + fit - fit at the points.
+        filled = residual + (1 + self._penalty) * fit
+        return fft.ifft2(filled * self._band, norm="forward")
+
+    def _through_points(self, modes: np.ndarray) -> np.ndarray:
+        """Sample at the points and transform back. On a grid twice as fine that is a product."""
+        padded = np.zeros(self._fine, np.complex64)
+        padded[self._coarse_modes] = modes
+        seen = fft.ifft2(padded, norm="forward", overwrite_x=True)
+        seen *= self._coverage
+        return fft.fft2(seen, norm="forward", overwrite_x=True)[self._coarse_modes]
+
+    def _to_modes(self, values: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+        modes = ducc0.nufft.nu2u(
+            points=values.astype(np.complex64),
+            coord=self.points,
+            forward=True,
+            epsilon=_ACCURACY,
+            out=np.empty(shape, np.complex64),
+            periodicity=self.grid.shape,
+            fft_order=True,
+        )
+        return modes / np.float32(np.prod(self.grid.shape))
