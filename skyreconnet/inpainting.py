@@ -10,7 +10,7 @@ from tqdm import trange
 
 from resunet_cmb.common.healpix_files import SEEN_ABOVE
 from skyreconnet.exact.image_model import image_model
-from skyreconnet.exact.memory import require_memory
+from skyreconnet.exact.memory import affordable_blocks
 from skyreconnet.exact.sky_model import sky_model
 from skyreconnet.exact.solver import Effort, ExactFill, GaussianModel
 from skyreconnet.grids import Plane
@@ -83,8 +83,8 @@ def inpaint(
         from skyreconnet.network.fill import NetworkFill
 
         network = NetworkFill(model, observed.grid, observed.seen)
-    require_memory(observed.grid, len(observed.seen), observed.seen.mean(), samples)
-    effort = Effort(max_iterations, progress)
+    blocks = affordable_blocks(observed.grid, len(observed.seen), observed.seen.mean(), samples)
+    effort = Effort(max_iterations, progress, blocks)
     return Fill(observed, stated, network, tolerance, effort, samples, seed)
 
 

@@ -43,15 +43,24 @@ def taper(grid: Grid, seen: np.ndarray, spacing: float) -> np.ndarray:
 class Bands:
     """Overlapping triangular bands in ℓ, each of enough modes to measure under a mask."""
 
-    def __init__(self, modes: np.ndarray, first: int, seen_share: float) -> None:
-        """`modes` counts the modes of each ℓ on the full grid. Those below `first` are ignored."""
+    def __init__(
+        self, modes: np.ndarray, first: int, seen_share: float, smooth_over: float = 0
+    ) -> None:
+        """`modes` counts the modes of each ℓ on the full grid. Those below `first` are ignored.
+
+        A spectrum that has no features at low ℓ is measured better in bands `smooth_over` wide.
+        """
         self.ell = np.arange(len(modes))
         self.modes = np.where(self.ell < first, 0, modes)
         last = len(modes) - 1
         knots = [float(first)]
         while knots[-1] < last:
             # Narrower than an acoustic peak, and wider than what the mask blurs.
-            step = max(min(0.2 * knots[-1], 25 + knots[-1] / 100), 3 / np.sqrt(seen_share))
+            step = max(
+                min(0.2 * knots[-1], 25 + knots[-1] / 100),
+                3 / np.sqrt(seen_share),
+                min(2 * knots[-1], smooth_over),
+            )
             knots.append(knots[-1] + step)
         self.knots = first + (np.array(knots) - first) * (last - first) / (knots[-1] - first)
         self.hats = np.array([self.interpolate(row) for row in np.eye(len(knots))]) * self.modes

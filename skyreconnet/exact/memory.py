@@ -1,18 +1,19 @@
-"""Refusing a fill that cannot fit in memory, before it starts."""
+"""Fitting a fill into the memory, or refusing it before it starts."""
 
 import os
 import resource
 from pathlib import Path
 
-from skyreconnet.exact.solver import blocks_for
+from skyreconnet.exact.preconditioner import Blocks
 from skyreconnet.grids import Grid, Plane
 
 _BYTES_A_VALUE = 190  # maps, coefficients and trends, as measured
+# Large blocks take twice the memory, and at Nside 1024 a quarter of the iterations.
+_SMALL, _LARGE = Blocks(5, 48), Blocks(6, 96)
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def bytes_needed(grid: Grid, fields: int, seen_share: float, samples: int) -> float:
-    blocks = blocks_for(grid)
+def bytes_needed(grid: Grid, fields: int, seen_share: float, samples: int, blocks: Blocks) -> float:
     # A block of Q and U has twice the rows and twice the columns of one of T.
     preconditioner = 4.8 * (blocks.size + blocks.neighbours) * (1 if fields == 1 else 5)
     maps = (_BYTES_A_VALUE * (2 if isinstance(grid, Plane) else 1) + 8 * samples) * fields
@@ -28,11 +29,16 @@ def bytes_available() -> float:
     return min(limit for limit in limits if limit > 0)
 
 
-def require_memory(grid: Grid, fields: int, seen_share: float, samples: int) -> None:
-    needed, available = bytes_needed(grid, fields, seen_share, samples), bytes_available()
+def affordable_blocks(grid: Grid, fields: int, seen_share: float, samples: int) -> Blocks:
+    """Return the preconditioner's blocks, or raise ValueError if not even the small ones fit."""
+    available = bytes_available()
+    roomy = bytes_needed(grid, fields, seen_share, samples, _LARGE) < 0.8 * available
+    blocks = _LARGE if roomy and grid.size > 20_000 else _SMALL
+    needed = bytes_needed(grid, fields, seen_share, samples, blocks)
     if needed > available:
         raise ValueError(
             f"This fill at {grid} needs about {needed / 1e9:.1f} GB of memory, and there are "
             f"{available / 1e9:.1f} GB. Degrade the map, fill the temperature alone, hold fewer "
             "samples at once, or use a larger machine."
         )
+    return blocks

@@ -28,7 +28,9 @@ class PseudoSpectra:
         overlaps = np.apply_along_axis(correlation, -1, mask_spectra, self.theta, SCALAR)
         self.overlaps = overlaps * ducc0.misc.GL_weights(count, 1)
         self.seen_share = float(np.mean(self.weights**2, axis=1).min())
-        self.bands = Bands(2 * np.arange(sphere.lmax + 1) + 1, 2, self.seen_share)
+        # At low ℓ, TT is nearly a power law, and EE has the narrow bump of reionization.
+        smooth_over = min(14, sphere.lmax / 10) if len(maps) == 1 else 0
+        self.bands = Bands(2 * np.arange(sphere.lmax + 1) + 1, 2, self.seen_share, smooth_over)
 
     def couple(self, spectra: np.ndarray) -> np.ndarray:
         """Return the expected power of the tapered sky, for rows TT or TT, EE, BB."""

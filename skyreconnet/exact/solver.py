@@ -35,18 +35,14 @@ class GaussianModel:
 
 @dataclass(frozen=True)
 class Effort:
-    max_iterations: int = 3000
-    progress: bool = False
+    max_iterations: int
+    progress: bool
+    blocks: Blocks
 
 
 def field_groups(fields: int) -> list[slice]:
     """T, then Q and U, which share a mask and are preconditioned together."""
     return [slice(0, 1), slice(1, 3)][: 1 if fields == 1 else 2]
-
-
-def blocks_for(grid: Grid) -> Blocks:
-    """Larger blocks save iterations, and cost twice the memory."""
-    return Blocks(6, 96) if 20_000 < grid.size < 5_000_000 else Blocks(5, 48)
 
 
 class ExactFill:
@@ -69,9 +65,8 @@ class ExactFill:
             for group, variances in zip(groups, self._by_group(2 * self.noise), strict=True):
                 between = partial(signal.between, polarized=group.start > 0)
                 pixels = np.flatnonzero(seen[group.start])
-                blocks = blocks_for(signal.grid)
                 self.inverses.append(
-                    LocalInverse(signal.grid, pixels, between, variances, blocks, bar.update)
+                    LocalInverse(signal.grid, pixels, between, variances, effort.blocks, bar.update)
                 )
         self.trends = signal.grid.trends()
         self.known_trends = self.trends[:, seen[0]]

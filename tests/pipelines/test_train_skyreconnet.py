@@ -1,0 +1,79 @@
+import csv
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+from scipy.ndimage import gaussian_filter
+
+import skyreconnet
+from pipelines.train_skyreconnet import main
+from resunet_cmb.common import fitting
+from skyreconnet.grids import Sphere
+from skyreconnet.network import feeds, training
+
+
+def test_a_killed_run_on_images_resumes_and_its_model_fills_other_sizes(
+    tmp_path, monkeypatch, capsys
+):
+    images = gaussian_filter(np.random.default_rng(0).normal(size=(20, 24, 24)), (0, 2, 2))
+    np.save(tmp_path / "images.npy", images)
+    line = f"--data {tmp_path}/images.npy --out {tmp_path}/run --epochs 3 --steps-per-epoch 10"
+    line += " --width 2 --batch-size 2"
+    recipe_for, write_csv = training.recipe_for, fitting.write_csv
+
+    def killed_after_writing(*arguments):
+        write_csv(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(training, "recipe_for", partial(recipe_for, levels=1, steps=2))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fitting, "write_csv", killed_after_writing)
+        main(line.split())
+    assert not (tmp_path / "run" / "model.keras").exists()
+    main([*line.split(), "--resume"])
+
+    assert "Resuming after epoch 1" in capsys.readouterr().out
+    history = list(csv.DictReader((tmp_path / "run" / "history.csv").read_text().splitlines()))
+    assert len(history) == 3
+    assert float(history[-1]["val_loss"]) < float(history[0]["val_loss"])
+    errors = json.loads((tmp_path / "run" / "scores.json").read_text())["error_in_mask"]
+    assert errors["exact"] < errors["diffusive"] < errors["zeros"]
+    model = skyreconnet.load_model(tmp_path / "run" / "model.keras")
+    assert model.record["steps"] == 30
+    image = np.hstack(images[-2:])
+    seen = np.random.default_rng(1).random(image.shape) > 0.1
+    mean = skyreconnet.inpaint(image, seen, model=model, samples=0).mean
+    assert np.std((mean - image)[~seen]) < 0.6 * image.std()
+
+
+def test_the_paper_preset_is_the_papers_schedule():
+    data = feeds.paper_skies(Sphere(16), 0)
+    recipe = training.recipe_for("paper", data, 1)
+    assert (data.training_count, len(data.validation)) == (850, 150)
+    assert (recipe.batch_size, recipe.learning_rate) == (25, 1e-4)
+    assert recipe.schedule == fitting.Schedule(
+        epochs=10_000,
+        steps_per_epoch=34,
+        plateau_patience=50,
+        plateau_factor=0.75,
+        min_learning_rate=1e-6,
+        stop_patience=250,
+        stop_only_at_floor=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--nside 512", "Nside 8 to 128"),
+        ("--preset paper --nside 8", "Nside 16 to"),
+        ("--nside 8 --mask missing.fits", "no file missing.fits"),
+        ("--mixed-precision", "--preset paper"),
+        ("--nside 8 --width 3", "must be even"),
+    ],
+)
+def test_a_mistake_is_refused_before_training(tmp_path, line, message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        main([*line.split(), "--out", str(tmp_path / "run")])
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,158 @@
+import healpy as hp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from skyreconnet import inpaint
+from skyreconnet.diffusive import DiffusiveFill
+from skyreconnet.exact import memory
+from skyreconnet.grids import Plane, Sphere
+from tests.skyreconnet.references import (
+    band_and_holes,
+    dense_covariance,
+    dense_fill,
+    healpy_sky,
+    toy_spectra,
+)
+
+
+def noisy_sky(nside, rng, cl=None, noise=2.0):
+    sky = healpy_sky(nside, toy_spectra(nside)[0] if cl is None else cl, rng)
+    return sky + noise * rng.normal(size=sky.shape)
+
+
+def arcmin(nside):
+    return hp.nside2resol(nside, arcmin=True)
+
+
+@pytest.fixture(scope="module")
+def covariance():
+    return dense_covariance(8, toy_spectra(8))
+
+
+def test_temperature_mean_and_scatter_equal_a_dense_solve(covariance):
+    rng = np.random.default_rng(0)
+    sky, seen = noisy_sky(8, rng) + 500, band_and_holes(8, rng, 0.3)
+    mean, deviation = dense_fill(sky, seen, covariance[:768, :768] + 4 * np.eye(768), 8)
+    fill = inpaint(sky, seen, cl=toy_spectra(8)[0], noise=2 * arcmin(8), tolerance=1e-7, seed=0)
+    np.testing.assert_allclose(fill.mean, mean, atol=1e-5 * sky.std())
+    scatter = fill.std(samples=200)
+    assert not scatter[seen].any()
+    np.testing.assert_allclose(scatter[~seen], deviation[~seen], rtol=0.2)
+    assert np.mean(scatter[~seen] / deviation[~seen]) == pytest.approx(1, abs=0.02)
+
+
+def test_polarized_mean_equals_a_dense_solve_with_two_masks_and_uneven_noise(covariance):
+    rng = np.random.default_rng(1)
+    variance = rng.uniform(0.5, 2, (3, 768)) * [[4], [0.1], [0.2]]
+    sky = noisy_sky(8, rng, toy_spectra(8), np.sqrt(variance))
+    mask, pol_mask = band_and_holes(8, rng), band_and_holes(8, rng, 0.3)
+    seen = np.array([mask, pol_mask, pol_mask])
+    mean, _ = dense_fill(sky, seen, covariance + np.diag(variance.ravel()), 8)
+    options = {"cl": toy_spectra(8), "variance": variance, "tolerance": 1e-7}
+    fill = inpaint(sky, mask, pol_mask=pol_mask, samples=0, **options)
+    assert (np.abs(fill.mean - mean).max(axis=1) < 1e-5 * sky.std(axis=1)).all()
+
+
+def test_with_an_estimated_spectrum_the_error_is_least_and_samples_have_the_right_power():
+    rng = np.random.default_rng(2)
+    seen, errors, spectra = band_and_holes(32, rng), [], []
+    for seed in range(10):
+        sky = noisy_sky(32, rng)
+        fill = inpaint(sky, seen, seed=seed)
+        told = inpaint(sky, seen, samples=0, cl=toy_spectra(32)[0], noise=2 * arcmin(32))
+        fills = fill.mean, told.mean, DiffusiveFill(Sphere(32), seen)(sky)
+        errors.append([np.mean((values - sky)[~seen] ** 2) for values in fills])
+        spectra.append([hp.anafast(m, lmax=64)[20:] for m in (fill.samples[0], fill.mean, sky)])
+    estimated, best, diffusive = np.mean(errors, axis=0)
+    assert estimated < 1.03 * best
+    assert estimated < 0.97 * diffusive
+    sample, mean, truth = np.mean(spectra, axis=0)
+    assert np.mean(sample / truth) == pytest.approx(1, abs=0.02)
+    assert np.mean(mean / truth) < 0.92
+
+
+def test_polarized_samples_have_the_right_power_with_estimated_spectra():
+    rng = np.random.default_rng(3)
+    seen, spectra = band_and_holes(16, rng), []
+    for seed in range(5):
+        sky = noisy_sky(16, rng, toy_spectra(16), np.array([[2], [0.1], [0.1]]))
+        sample = inpaint(sky, seen, seed=seed).samples[0]
+        spectra.append([hp.anafast(maps, lmax=32)[:4, 8:] for maps in (sample, sky)])
+    sample, truth = np.mean(spectra, axis=0)
+    np.testing.assert_allclose(np.mean(sample / truth, axis=1), 1, atol=0.08)
+
+
+def test_told_that_bb_is_zero_the_mean_leaks_no_b():
+    rng = np.random.default_rng(4)
+    cl = toy_spectra(16) * [[1], [1], [0], [1]]
+    sky, seen = healpy_sky(16, cl, rng), band_and_holes(16, rng)
+    mean = inpaint(sky, seen, samples=0, cl=cl).mean
+    leaked, by_zeros = (hp.anafast(maps)[2, 2:33] for maps in (mean, sky * seen))
+    assert np.all(leaked < by_zeros / 100)
+
+
+@settings(max_examples=6, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 1000), scale=st.sampled_from([1e-12, 1e-6, 3.0, 1e9]))
+def test_the_fill_follows_unit_and_trend_and_ignores_what_is_hidden(seed, scale):
+    rng = np.random.default_rng(seed)
+    sky, seen = noisy_sky(8, rng), band_and_holes(8, rng)
+    trend = 2.7e6 + 3e3 * rng.normal(size=3) @ hp.pix2vec(8, np.arange(768))
+    changed = np.where(seen, scale * (sky + trend), rng.choice([np.nan, hp.UNSEEN, 1e20], 768))
+    plain, other = inpaint(sky, seen, seed=seed), inpaint(changed, seen, seed=seed)
+    for ours, theirs in ((plain.mean, other.mean), (plain.samples[0], other.samples[0])):
+        np.testing.assert_array_equal(theirs[seen], changed[seen])
+        np.testing.assert_allclose(theirs / scale - trend, ours, atol=0.01 * sky.std())
+
+
+def test_samples_repeat_with_their_seed_and_stream_in_order():
+    rng = np.random.default_rng(5)
+    sky, seen = noisy_sky(8, rng), band_and_holes(8, rng)
+    samples = inpaint(sky, seen, samples=3, seed=7).samples
+    np.testing.assert_allclose(list(inpaint(sky, seen, seed=7).stream(3, first=1)), samples[1:])
+    assert np.std((samples[0] - inpaint(sky, seen, seed=8).samples[0])[~seen]) > 10
+
+
+def test_a_smooth_image_is_filled_far_better_than_by_diffusion():
+    rng = np.random.default_rng(6)
+    ky, kx = np.meshgrid(np.fft.fftfreq(96), np.fft.fftfreq(96))
+    modes = np.fft.fft2(rng.normal(size=(96, 96))) * np.exp(-(kx**2 + ky**2) / 0.02)
+    image = np.fft.ifft2(modes).real[:48, :64]
+    seen = np.kron(rng.random((16, 16)) > 0.15, np.ones((3, 4))) > 0
+    diffusive = DiffusiveFill(Plane(48, 64), seen.ravel())(image.ravel()).reshape(48, 64)
+    assert np.std(inpaint(image, seen).mean - image) < 0.5 * np.std(diffusive - image)
+
+
+SKY = noisy_sky(8, np.random.default_rng(7))
+SEEN = band_and_holes(8, np.random.default_rng(7))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"mask": np.zeros(768)}, "mask is empty"),
+        ({"mask": np.ones(768)}, "Nothing is hidden"),
+        ({"mask": 255.0 * SEEN}, "between 0 and 1"),
+        ({"mask": SEEN[:192]}, "must match"),
+        ({"sky": SKY[:-1]}, "12 Nside²"),
+        ({"sky": np.array([SKY, SKY])}, "one sky at a time"),
+        ({"samples": -1}, "whole number"),
+        ({"method": "best"}, "'exact' or 'network'"),
+        ({"max_iterations": 1}, "did not converge"),
+        ({"cl": 1e-12 * toy_spectra(8)[0], "noise": 1e-3}, "Check the units"),
+        ({"cl": toy_spectra(8)[0, :10]}, "ends at ℓ = 9"),
+        ({"noise": 1.0, "variance": np.ones(768)}, "not both"),
+        ({"method": "network"}, "trained at Nside 64"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The map holds more")
+def test_bad_input_names_its_cause(changes, message):
+    with pytest.raises(ValueError, match=message):
+        inpaint(**{"sky": SKY, "mask": SEEN} | changes)
+
+
+def test_a_job_too_large_for_the_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(memory, "bytes_available", lambda: 1e9)
+    with pytest.raises(ValueError, match=r"needs about 6\.1 GB"):
+        inpaint(SKY, SEEN, samples=10**6)
