@@ -1,7 +1,5 @@
 """The inpainting cases of `pipelines.benchmark`, on skies with 3 µK of noise a pixel."""
 
-import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from resunet_cmb.common.healpix_files import HealpixMap, write_maps
-from resunet_cmb.common.timing import Case, Work
+from resunet_cmb.common.timing import Case, Work, command
 from skyreconnet.diffusive import DiffusiveFill
 from skyreconnet.grids import Plane, Sphere
 from skyreconnet.inpainting import inpaint
@@ -51,9 +49,7 @@ def _command(nside: int, *options: str) -> Callable[[Path], Work]:
     def prepare(scratch: Path) -> Work:
         source = scratch / "sky.fits"
         write_maps(source, [HealpixMap(masked_sky(nside)[None], ("TEMPERATURE",), ("uK",))])
-        line = [sys.executable, "-m", "pipelines.inpaint", str(source), *options, "--overwrite"]
-        line += ["--out", str(scratch / "filled.fits")]
-        return partial(subprocess.run, line, check=True, capture_output=True)
+        return command("inpaint", str(source), *options, "--out", str(scratch / "filled.fits"))
 
     return prepare
 

@@ -91,6 +91,8 @@ class Request:
 
 def fill_file(request: Request) -> None:
     file, seen = _read(request)
+    if request.uses_network:
+        print("Loading and compiling the network, which takes some seconds.", flush=True)
     fill = inpaint(
         file.values,
         seen,

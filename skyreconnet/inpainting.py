@@ -13,8 +13,14 @@ from skyreconnet.exact.image_model import image_model
 from skyreconnet.exact.memory import affordable_blocks
 from skyreconnet.exact.sky_model import sky_model
 from skyreconnet.exact.solver import Effort, ExactFill, GaussianModel
-from skyreconnet.grids import Plane
-from skyreconnet.observed import Observed, noise_variance, observe, signal_spectra
+from skyreconnet.grids import Plane, Sphere
+from skyreconnet.observed import (
+    Observed,
+    noise_variance,
+    observe,
+    signal_spectra,
+    warn_if_unlike_a_sky,
+)
 
 METHODS = ("exact", "network")
 SAMPLE_TOLERANCE_FACTOR = 30  # a sample's own scatter dwarfs the solver's error
@@ -114,6 +120,8 @@ class Fill:
         self._observed, self._stated, self._network = observed, stated, network
         self._tolerance, self._effort = tolerance, effort
         self._standard, self._trend, self._scale = observed.standardised()
+        if isinstance(observed.grid, Sphere):
+            warn_if_unlike_a_sky(observed.grid, self._standard, observed.seen)
         self.method = "exact" if network is None else "network"
         self.grid = observed.grid
         self.seen = observed.seen.reshape(observed.shape)

@@ -1,5 +1,6 @@
 """Checking what the user passed to `inpaint`, and putting it in the package's own terms."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from skyreconnet.grids import Grid, Sphere, fitted_trend, grid_of, is_healpix_st
 from skyreconnet.harmonics import gaussian_beam
 
 MIN_SEEN_PIXELS = 30
+_BRIGHTEST_DEVIATIONS = 12
+_WEAKEST_TREND = 0.03  # as in a cap of about a third of the sky
 _SPECTRUM_PLACES = {"tt": (0, 0), "ee": (1, 1), "bb": (2, 2), "te": (0, 1)}
 
 
@@ -33,6 +36,23 @@ class Observed:
         for group in field_groups(len(standard)):
             scale[group] = np.sqrt(np.mean(standard[group][self.seen[group]] ** 2))
         return standard / np.where(scale > 0, scale, 1), trend, scale
+
+
+def warn_if_unlike_a_sky(sphere: Sphere, standard: np.ndarray, seen: np.ndarray) -> None:
+    """Say when a standardised sky, [fields, npix], breaks what the fills assume of it."""
+    if (peak := np.abs(standard).max()) > _BRIGHTEST_DEVIATIONS:
+        warnings.warn(
+            f"A seen pixel lies {peak:.0f} deviations from the mean. Sources or Galactic emission "
+            "left outside the mask spread their power over every sample. Mask them too.",
+            stacklevel=2,
+        )
+    trends = sphere.trends()[:, seen[0]]
+    if np.linalg.eigvalsh(trends @ trends.T / trends.shape[1])[0] < _WEAKEST_TREND:
+        warnings.warn(
+            "The seen sky is too small to fix the monopole and the dipole. Trust the fill only "
+            "near the seen pixels.",
+            stacklevel=2,
+        )
 
 
 def observe(
@@ -125,7 +145,7 @@ def _real_array(values: Any, name: str) -> np.ndarray:
     array = np.ma.asarray(values)
     if array.dtype.kind not in "biuf":
         raise ValueError(f"The {name} must be an array of real numbers, not of {array.dtype}.")
-    return np.asarray(array.astype(float, copy=False).filled(np.nan))
+    return np.ma.filled(array.astype(float, copy=False), np.nan)
 
 
 def _map_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

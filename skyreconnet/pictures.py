@@ -95,7 +95,8 @@ def draw_summary(
     panels["network sample"] = example["network sample"]
     limits = colour_limits(grid, example["truth"])
     with picture(path, (12, 8)) as figure:
-        top, bottom = figure.subfigures(2, height_ratios=[1.7, 1])
+        halves = figure.add_gridspec(2, height_ratios=[1.7, 1])
+        top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
         maps = top.subplots(2, 3)
         for axes, (name, values) in zip(maps.flat, panels.items(), strict=True):
             colours = show_map(axes, grid, values, name, limits)

@@ -57,7 +57,7 @@ class LocalInverse:
             factors = _inverse_factors(signal, pixels[members], variances, own * components)
             slots = members.clip(0)[..., None] * components + np.arange(components)
             self.parts.append((slots.reshape(len(members), -1).astype(np.int32), factors))
-            advance(np.count_nonzero(members[:, -own:] >= 0))
+            advance(int(np.count_nonzero(members[:, -own:] >= 0)))
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         single = values.astype(np.float32).ravel()

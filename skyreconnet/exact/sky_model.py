@@ -14,7 +14,8 @@ from skyreconnet.grids import Sphere
 _NOISE_FLOOR = 1e-5  # of the map's variance
 _BAND_EDGE_FLOOR = 0.01  # of the power at the highest ℓ
 _SIGNIFICANT_GAIN = 12.5  # in log-likelihood: five deviations
-_REFINEMENTS = 4
+_REFINEMENTS = 3
+_DOUBTFUL_MODES = 16
 
 
 def sky_model(
@@ -36,6 +37,13 @@ def sky_model(
         _check_agreement(pseudo, model)
         return model
     totals = pseudo.estimate()
+    if len(maps) > 1:
+        # E leaks into this estimate of BB, most at low ℓ. White is a safer start for refining it.
+        third = sphere.lmax // 3
+        white = totals[2, 2, third : 2 * third].mean()
+        totals[2, 2] = np.clip(
+            totals[2, 2], np.where(pseudo.bands.ell < 2 * third, white, 0), white
+        )
     model = _add_noise(pseudo, maps, seen, totals, known, holds_noise=True)
     if len(maps) > 1:
         for round_ in range(_REFINEMENTS):
@@ -104,22 +112,31 @@ def _refine_b_modes(
     effort: Effort,
     round_: int,
 ) -> np.ndarray:
-    """Return the spectra of a filled sample, which the mask's leak of E into B misleads less.
+    """Return the spectra with BB corrected for the mask's leak of E into B.
 
-    This is one step of expectation maximisation.
+    The map and a sky drawn from the model are both weighted by C⁻¹, which discounts the modes
+    that may be E. The likelihood peaks where the two then have the same B power.
     """
     signal = model.signal
     assert isinstance(signal, SkySignal)
-    transform = signal.transform
+    transform, bands = signal.transform, pseudo.bands
+    totals = signal.spectra + np.eye(3)[..., None] * pseudo.white_level(model.noise)
     rng = np.random.default_rng([0x5EED, round_])
     alm = transform.draw(signal.spectra, rng)
-    noise = np.sqrt(model.noise) * rng.standard_normal(maps.shape)
-    weights, _ = ExactFill(model, seen, effort).solve(maps - transform.synthesis(alm) - noise, 1e-2)
-    sampled = transform.spectra(alm + signal.coefficients(weights))[2, 2]
-    bands = pseudo.bands
-    totals = signal.spectra.copy()
-    totals[2, 2] *= bands.interpolate(bands.mean(sampled / np.maximum(totals[2, 2], 1e-300)))
-    return totals + np.eye(3)[..., None] * pseudo.white_level(model.noise)
+    drawn = transform.synthesis(alm) + np.sqrt(model.noise) * rng.standard_normal(maps.shape)
+    fill = ExactFill(model, seen, effort)
+
+    def weighted_b_power(values: np.ndarray) -> np.ndarray:
+        weights, _ = fill.solve(values, 1e-2)
+        return bands.mean(transform.spectra(transform.transpose(weights))[2, 2] * totals[2, 2])
+
+    # The drawn sky's own cosmic variance is known, and is taken out.
+    luck = 1 + bands.mean((transform.spectra(alm) - signal.spectra)[2, 2] / totals[2, 2])
+    change = np.log(weighted_b_power(maps) / weighted_b_power(drawn) * luck + 1e-30)
+    # A band of few modes moves only if the change is large.
+    doubt = _DOUBTFUL_MODES / (pseudo.seen_share * bands.hats.sum(axis=1))
+    totals[2, 2] *= np.exp(bands.interpolate(change**3 / (change**2 + doubt**2)))
+    return totals
 
 
 def _check_agreement(pseudo: PseudoSpectra, model: GaussianModel) -> None:

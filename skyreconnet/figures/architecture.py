@@ -44,7 +44,7 @@ def compute(study: Study) -> Numbers:
 
 
 def draw(figure: "Figure", numbers: Numbers) -> None:
-    panels = figure.subplots(len(_PANELS), height_ratios=[1.5, 1.9, 1.1, 0.9])
+    panels = figure.subplots(len(_PANELS), height_ratios=[1.6, 1.9, 1.3, 1.2])
     for axes, panel, title in zip(panels, _PANELS, numbers["titles"], strict=True):
         graph = {key: numbers[f"{panel}_{key}"] for key in ("names", "shapes", "edges", "weights")}
         _draw_graph(axes, by_resolution=panel == "unet", **graph)
@@ -106,20 +106,27 @@ def _draw_graph(
         y = np.array([np.sum(x[n:] == at) - (np.sum(x == at) + 1) / 2 for n, at in enumerate(x)])
     boxes = [
         axes.text(
-            *place,
+            x[index],
+            y[index],
             f"{_KINDS.get(name.split('_')[-1], name.replace('_', ' '))}\n{shape}",
             ha="center",
             va="center",
             fontsize=7,
             bbox={"boxstyle": "round", "facecolor": ORANGE if count else SKY, "linewidth": 0},
         )
-        for *place, name, shape, count in zip(x, y, names, shapes, weights, strict=True)
+        for index, (name, shape, count) in enumerate(zip(names, shapes, weights, strict=True))
     ]
-    for start, end in edges:
-        reach = x[end] - x[start]
-        bend = 0.75 / reach if reach > 1 and not by_resolution else 0
-        arrow = {"arrowstyle": "-|>", "color": GREY, "connectionstyle": f"arc3,rad={1.5 * bend}"}
-        arrow |= {"patchA": boxes[start].get_bbox_patch(), "patchB": boxes[end].get_bbox_patch()}
-        axes.annotate("", (x[end], y[end]), (x[start], y[start]), arrowprops=arrow, zorder=4)
-    axes.set(xlim=(x.min() - 0.5, x.max() + 0.5), ylim=(y.min() - 0.7, y.max() + 0.5))
+    rails = [y.min() - 0.4, y.max() + 0.4]
+    for start, end in sorted(edges.tolist(), key=lambda edge: x[edge[1]] - x[edge[0]]):
+        head = boxes[end].get_bbox_patch()
+        arrow = {"arrowstyle": "-|>", "color": GREY, "shrinkA": 0, "patchB": head}
+        tail = x[start], y[start]
+        if x[end] - x[start] > 1:
+            # A long link runs on a rail of its own, clear of the boxes.
+            above = bool(y[start] > 0)
+            rails[above] += 0 if by_resolution else 0.14 * (2 * above - 1)
+            tail = x[end], y[start] + 0.55 if by_resolution else rails[above]
+            axes.plot([x[start], x[start], x[end]], [y[start], tail[1], tail[1]], GREY, linewidth=1)
+        axes.annotate("", (x[end], y[end]), tail, arrowprops=arrow, zorder=2)
+    axes.set(xlim=(x.min() - 0.5, x.max() + 0.5), ylim=(rails[0] - 0.1, rails[1] + 0.2))
     axes.set_axis_off()

@@ -58,7 +58,7 @@ class SphereTransform(_Transform):
         self.pixels = np.where(real, pixels, sphere.size).astype(np.int32)
         self.places = np.argsort(self.pixels.ravel())[: sphere.size].astype(np.int32)
 
-        def waves(ring: int, count: int) -> np.ndarray:
+        def waves(ring: np.integer, count: int) -> np.ndarray:
             length, m = lengths[ring], orders[:count]
             angles = np.outer(info["phi0"][ring] + 2 * np.pi * along / length, m)
             weights = np.where(m == 0, 1.0, 2.0)

@@ -152,6 +152,13 @@ def test_bad_input_names_its_cause(changes, message):
         inpaint(**{"sky": SKY, "mask": SEEN} | changes)
 
 
+def test_a_bright_source_or_a_small_patch_gets_a_warning():
+    with pytest.warns(UserWarning, match="Mask them too"):
+        inpaint(SKY + 1e5 * (np.arange(768) == SEEN.argmax()), SEEN)
+    with pytest.warns(UserWarning, match="too small to fix the monopole"):
+        inpaint(SKY, np.arange(768) < 100)
+
+
 def test_a_job_too_large_for_the_memory_is_refused(monkeypatch):
     monkeypatch.setattr(memory, "bytes_available", lambda: 1e9)
     with pytest.raises(ValueError, match=r"needs about 6\.1 GB"):
