@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from resunet_cmb.common.devices import Devices
+from resunet_cmb.common.outputs import CHECKPOINT
 
 
 def make_parser(name: str, doc: str | None) -> argparse.ArgumentParser:
@@ -48,6 +49,11 @@ def chosen_devices(options: argparse.Namespace) -> Devices:
         options.processes,
         options.process_id,
     )
+
+
+def may_replace(options: argparse.Namespace, folder: Path) -> bool:
+    """A resumed run replaces its own outputs, and only a checkpoint shows that they are its own."""
+    return options.overwrite or (options.resume and (folder / CHECKPOINT).exists())
 
 
 def natural(text: str) -> int:

@@ -70,7 +70,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     folder = run_folder(options.out, "train_resunet")
     outputs = [folder / name for name in OUTPUTS]
-    require_free(*outputs, overwrite=options.overwrite or options.resume)
+    require_free(*outputs, overwrite=command.may_replace(options, folder))
     names = (*SIZES, "preset", "noise", "beam", "data", "periodic", "outputs", "learning_rate")
     chosen = {name: getattr(options, name) for name in (*names, "minutes", "test_skies", "seed")}
     plan = make_plan(

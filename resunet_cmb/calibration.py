@@ -55,10 +55,7 @@ def measure_gains(estimator: Estimator, patch: Patch, skies: int = _FIELD_SKIES)
 
 @lru_cache(maxsize=64)
 def measure_b_transfer(estimator: Estimator, patch: Patch, skies: int = _B_SKIES) -> Curve:
-    """Return the share of a primordial B mode's amplitude that is left in the estimator's B.
-
-    The fit of α, κ and τ absorbs the rest, as it does with noise.
-    """
+    """Return the response of the estimator's B to primordial B, some of which the fit absorbs."""
     box = patch.simulator(estimator.spectra).box
     colour = (box.ell < _PROBE_LMAX) * math.sqrt(_PROBE_POWER) / box.step
     ny, nx = patch.grid.shape

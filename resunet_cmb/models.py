@@ -50,7 +50,7 @@ class ModelRecord:
         return Patch(self.experiment, self.grid, self.periodic)
 
     def has_gains_for(self, patch: Patch) -> bool:
-        """The paper's network tapers its input, and so cannot tell a cut patch from one that wraps."""
+        """The paper's network tapers its input, so it cannot tell whether a patch wraps."""
         return self.preset == "paper" or patch == self.patch
 
     def covers(self, experiment: Experiment) -> bool:
@@ -135,8 +135,8 @@ class Trained:
         patch = Patch(self.record.experiment, self.record.grid)
         if qu.shape[1:] != (*patch.grid.shape, 2) or not len(qu) or not np.isfinite(qu).all():
             raise ValueError(
-                f"predict takes finite Q, U of shape (batch, {str(patch.grid.shape)[1:-1]}, 2), and "
-                f"got {qu.shape}. resunet_cmb.reconstruct takes other shapes, and gaps."
+                f"predict takes finite Q, U of shape (batch, 128, 128, 2), and got {qu.shape}. "
+                "resunet_cmb.reconstruct takes other shapes, and gaps."
             )
         require_plausible(qu[0], patch, self.record.spectra)
         estimator = self.estimator

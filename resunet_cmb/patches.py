@@ -113,4 +113,4 @@ class Estimator(Protocol):
         """What theory expects A_ℓ to be."""
 
     def rotation_noise(self, patch: Patch) -> float:
-        """N_L of α at the longest scales, or NaN if this estimator cannot measure a uniform angle."""
+        """N_L of α at the longest scales, or NaN if this estimator cannot fit a uniform angle."""

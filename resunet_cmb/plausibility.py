@@ -100,6 +100,6 @@ def require_plausible(qu: np.ndarray, patch: Patch, spectra: Spectra) -> None:
         )
     if not 1 / _SIGNAL_POWER_TOLERANCE < measured.signal < _SIGNAL_POWER_TOLERANCE:
         raise ValueError(
-            f"Q and U have {measured.signal:.2g} times the CMB's power at its acoustic peaks. Check "
-            "the unit, pixel size and beam. Pass the map untapered, with bright sources masked."
+            f"Q and U have {measured.signal:.2g} times the CMB's power at its acoustic peaks. "
+            "Check the unit, pixel size and beam. Pass it untapered, with bright sources masked."
         )

@@ -34,7 +34,7 @@ class Reconstruction:
     window: np.ndarray
     rotation: Any  # the mean of α under the window, in radians; one for each map of a batch
     rotation_error: float
-    b_transfer: Curve | None  # the share of a primordial B's amplitude that the fit left
+    b_transfer: Curve | None  # the raw B's response to primordial B
     _job: "_Job" = field(repr=False)
 
     def unbiased(self) -> "Reconstruction":

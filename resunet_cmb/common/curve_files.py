@@ -17,16 +17,18 @@ from resunet_cmb.common.spectrum_files import read_table
 CurveSource = PathLike | np.ndarray
 """A text table or an array: the columns ℓ and value, or the values alone from ℓ = 0."""
 
+_ELL = "(?:l|ell|ℓ)"
+_D_ELL = rf"\bd[_{{\\]*{_ELL}(?:\b|_|[a-z]{{2}}\b|tau|alpha)|{_ELL}[ *]*\({_ELL} ?\+ ?1\)"
 _LARGEST_DEVIATION = 0.1  # of α in radians, and of τ
 _SHORTEST_CAMB_TABLE = 4000
 
 
 def read_curve(source: CurveSource, what: str) -> Curve:
-    """Return a table's curve. A column whose name starts with D, as Dl does, becomes plain C_ℓ."""
-    names: tuple[str, ...] = ()
+    """Return a table's curve. If its heading says Dl or l(l+1), D_ℓ becomes plain C_ℓ."""
+    heading = ""
     if isinstance(source, str | os.PathLike):
         table = read_table(source)
-        what, names, rows = f"{what} {source}", table.names, table.values
+        what, heading, rows = f"{what} {source}", " ".join(table.names), table.values
     else:
         rows = np.atleast_1d(np.asarray(source, float))
         rows = rows.reshape(len(rows), -1)
@@ -40,7 +42,7 @@ def read_curve(source: CurveSource, what: str) -> Curve:
     ell, values = ell[np.argsort(ell)], values[np.argsort(ell)]
     if ell[0] < 0 or ell[-1] < 100 or (np.diff(ell) == 0).any():
         raise ValueError(f"The {what} must list each ℓ once, in its first column, to 100 or more.")
-    if names and re.match(r"d_?(l|ell|ℓ)", names[-1].lower()):
+    if re.search(_D_ELL, heading.lower()):
         values = values * 2 * np.pi / np.maximum(ell * (ell + 1), 1)
     if values.min() < -1e-3 * values.max():
         raise ValueError(f"The {what} has negative values, down to {values.min():.3g}.")

@@ -12,9 +12,8 @@ import keras
 import numpy as np
 
 from resunet_cmb.common.devices import Devices, own_share
-from resunet_cmb.common.outputs import atomic_write, write_csv
+from resunet_cmb.common.outputs import CHECKPOINT, atomic_write, write_csv
 
-CHECKPOINT = "checkpoint.npz"
 CHECKPOINT_VERSION = 1
 
 Batch = tuple[Any, ...]
@@ -223,7 +222,7 @@ class _Checkpoint(keras.callbacks.Callback):
 
 
 class _Progress(keras.callbacks.Callback):
-    """Prints a time estimate after the first steps and a line an epoch, and keeps the time limit."""
+    """Prints a time estimate after the first steps and a line an epoch. Keeps the time limit."""
 
     TIMED_STEPS = 4
     QUIET_SECONDS = 60.0

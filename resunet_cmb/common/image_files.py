@@ -50,7 +50,7 @@ def read_image(path: PathLike) -> Image:
 def matching_pixels(
     maps: np.ndarray, wcs: Any, shape: tuple[int, ...], wanted: Any, name: str
 ) -> np.ndarray:
-    """Return the part of `maps` that lies on the pixels of (`shape`, `wanted`), mirrored to match."""
+    """Return the part of `maps` on the pixels of `shape` and `wanted`, mirrored to match."""
     maps = np.asarray(maps)
     if maps.shape[-2:] == shape and wcs.wcs.compare(wanted.wcs, cmp=1, tolerance=1e-9):
         return maps

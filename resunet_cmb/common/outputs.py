@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 PathLike = str | os.PathLike[str]
+CHECKPOINT = "checkpoint.npz"  # in a training run's folder
 
 
 def require_file(path: PathLike) -> Path:

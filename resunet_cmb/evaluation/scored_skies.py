@@ -47,7 +47,7 @@ class Scored(NamedTuple):
         return Measured(np.where(starts >= _PAIRED_TAU_FROM, paired, noise.resamples))
 
     def smooth_noise(self, name: str, edges: Sequence[float]) -> np.ndarray:
-        """N_ℓ for curves from few skies: wherever noise dominates, it rests on paired skies' A_ℓ."""
+        """N_ℓ for curves from few skies: where noise dominates, it rests on paired skies' A_ℓ."""
         signal = self.unbiased.signal(name, edges).value
         paired = self.unbiased.power(name, edges).value - signal
         return np.where(paired > 2 * signal, paired, self.unbiased.noise(name, edges).value)
@@ -61,7 +61,7 @@ def score(
     label: str,
     crossed_with: dict[str, str] | None = None,
 ) -> Scored:
-    """`crossed_with` names, for each true field, the estimate to compare it with: by default its own."""
+    """`crossed_with` pairs true fields with estimates other than their own."""
     grid = patch.grid
 
     def run(index: int) -> tuple[dict[str, np.ndarray], ...]:

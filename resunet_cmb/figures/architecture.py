@@ -1,4 +1,4 @@
-"""Figure 1, traced from the Keras graphs of the paper's network and of the guided network's head."""
+"""Figure 1, traced from the Keras graphs of the paper's network and of the guided head."""
 
 from typing import TYPE_CHECKING, Any
 

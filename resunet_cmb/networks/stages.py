@@ -98,7 +98,7 @@ class Stages(keras.layers.Layer):
         self.built = True
 
     def start_cautiously(self) -> None:
-        """Take short steps with long memory, and shorter ones at edges. At low noise more diverge."""
+        """Take short steps with a long memory. At low noise the full ones diverge."""
         changes = Filters(-0.8, 0.0, 0.0, 0.0, 1.2, 0.0, -1.0, -1.4, 0.4)
         knots, gates = np.zeros(self.knots.shape), np.zeros(self.gates.shape)
         knots[0] = np.repeat(changes, _ROWS)[:, None]
@@ -162,12 +162,13 @@ class Stages(keras.layers.Layer):
         nothing = (zero, zero, zero)
         start = State(nothing, nothing, nothing[:2], (*hartley(q, u), weight), fill, fill, zero)
         end = repeat(stage, self.count, start, unroll=training)
-        e, b = geometry.to_eb(*_blend(end.undone[:2], end.fill, end.undone[2]))
+        e, _ = geometry.to_eb(*_blend(end.undone[:2], end.fill, end.undone[2]))
         e *= on_modes(tables[-1, FILLS - 1], geometry.grid)
         kappa = _forward_kappa(end.deflection, geometry, self.order)
         return {
             "modes": [end.fields[0], kappa, end.fields[2], e],
-            "b": b,
+            # Its memory of earlier stages puts back the noise that the fit itself absorbed.
+            "b": end.weighted_b / on_modes(guide.b_weight[-1], geometry.grid),
             "rotation": rotation,
             "context": [*end.deflection, weight, *edges],
         }

@@ -12,33 +12,37 @@ _RADIUS = 6  # pixels: the taper rises over twice this
 
 
 class PureModes:
-    """Returns the `rfft2` of E and B under a smooth `taper` that is zero wherever nothing is seen."""
+    """Returns the `rfft2` of E and B under a smooth `taper` that is zero in every gap."""
 
     def __init__(self, patch: Patch) -> None:
         grid = patch.grid
         half = np.s_[..., : grid.shape[1] // 2 + 1]
         self.taper = taper = _smooth_taper(patch)
-        self._windows: np.ndarray = taper[None]
         cosine, sine = grid.spin.real, grid.spin.imag
         self._into_e = np.array([cosine, sine])[half].astype(np.float32)
-        into_b = [[-sine, cosine]]
+        windows, into_b = [taper], [-sine, cosine]
         if taper.min() < 1:
             # ℓ² B is 2 ∂x∂y Q - (∂x² - ∂y²) U. The product rule moves the taper inside that.
             ly, lx = grid.wavevector * grid.resolved
-            kernels = np.array([1j * lx, 1j * ly, -2 * lx * ly, ly**2 - lx**2])
-            derivatives = fft.ifft2(fft.fft2(taper) * kernels).real * patch.seen
-            self._windows = np.array([taper, *derivatives], np.float32)
+            kernels = np.array([1j * lx, 1j * ly, -2 * lx * ly, lx**2 - ly**2])
+            windows += list(fft.ifft2(fft.fft2(taper) * kernels).real * patch.seen)
             inverse = (grid.ell > 0) / np.maximum(grid.ell, 1) ** 2
-            one, zero = np.ones(grid.shape), np.zeros(grid.shape)
-            terms = [[-2j * ly, 2j * lx], [-2j * lx, -2j * ly], [one, zero], [zero, -one]]
-            into_b += list(np.array(terms) * inverse)
-        self._into_b = np.array(into_b, np.complex64)[half]
+            into_b += [term * inverse for term in (-2j * ly, 2j * lx, -2j * lx, -2j * ly, 1)]
+        self._windows = np.array(windows, np.float32)
+        self._into_b = np.array(into_b, np.complex64)[half].copy()
 
     def __call__(self, qu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`qu` is [y, x, 2]."""
         maps = np.ascontiguousarray(np.moveaxis(qu, -1, 0), np.float32)
-        modes = fft.rfft2(self._windows[:, None] * maps)
-        return (modes[0] * self._into_e).sum(0), (modes * self._into_b).sum((0, 1))
+        products = np.empty((len(self._into_b), *maps.shape[1:]), np.float32)
+        for place, window in enumerate(self._windows[:3]):
+            np.multiply(window, maps, out=products[2 * place : 2 * place + 2])
+        if len(self._windows) > 1:
+            np.einsum("syx,syx->yx", self._windows[3:], maps, out=products[-1])
+        modes = fft.rfft2(products)
+        e = modes[0] * self._into_e[0] + modes[1] * self._into_e[1]
+        modes *= self._into_b
+        return e, modes.sum(0)
 
 
 pure_modes = lru_cache(maxsize=4)(PureModes)

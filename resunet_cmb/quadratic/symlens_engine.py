@@ -1,4 +1,4 @@
-"""The same estimators through symlens, which the paper used. It derives them from their formulas."""
+"""The same estimators through symlens, which the paper used. It works from their formulas."""
 
 from typing import TYPE_CHECKING, Any
 

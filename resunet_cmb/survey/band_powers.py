@@ -6,7 +6,7 @@ fiducial α. The noise bias lies between the two, and follows the B power left i
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +28,8 @@ _FEWEST_SIMULATIONS = 10
 _LOUDER = 1.1  # the noise of the skies that show how the bias follows it
 _NULL, _FIDUCIAL, _TRUTH, _NOISIER = range(4)
 _AMPLITUDE_LMAX = 1000
+
+Fields = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class _Calibration(NamedTuple):
     paired: PairedPowers  # of the statistic that follows the noise
     per_b_power: np.ndarray  # how far each band's bias moves with the B power that is left
     signal: np.ndarray  # what the fiducial spectra put in each band
+    mean_fields: list[Fields]  # of the null skies, on each piece
 
 
 def require_enough(simulations: int) -> None:
@@ -84,18 +87,19 @@ def measure_band_powers(
     footprints = tuple(Footprint(piece) for piece in mosaic.pieces())
     bands = Bands.of(footprints)
 
-    def measure(piece: Piece, footprint: Footprint, number: int) -> Products:
+    calibration = _calibrate(estimator, footprints, simulations, seed)
+
+    def measure(piece: Piece, footprint: Footprint, mean: Fields, number: int) -> Products:
         estimate = _whitened(estimator, piece.cut(number), piece.patch)
-        return footprint.products([estimate], bands, estimator.spectra)
+        fields = {name: maps - mean.get(name, 0) for name, maps in estimate.fields.items()}
+        return footprint.products([estimate._replace(fields=fields)], bands)
 
     data: dict[int, Products] = {}
-    for pair in zip(mosaic.pieces(), footprints, strict=True):
-        measured = ordered_map(
-            partial(measure, *pair), range(len(mosaic.observation.qu)), threads=True
-        )
+    numbers = range(len(mosaic.observation.qu))
+    for place in zip(mosaic.pieces(), footprints, calibration.mean_fields, strict=True):
+        measured = ordered_map(partial(measure, *place), numbers, threads=True)
         for number, products in enumerate(measured):
             data[number] = products.plus(data.get(number))
-    calibration = _calibrate(estimator, footprints, simulations, seed)
     fiducial = bands.mean_of(_fiducial(estimator))
     is_alpha = bands.field == "alpha"
     fitted = is_alpha & (bands.l_max <= _AMPLITUDE_LMAX)
@@ -133,7 +137,7 @@ def _calibrate(
     short_modes = replace(spectra, alpha=spectra.alpha * (1 - long_share(ELL)))
     noisier_count = math.ceil(count / 8)
 
-    def simulate(job: tuple[int, int]) -> Products:
+    def simulate(job: tuple[int, int]) -> tuple[Products, Estimate]:
         place, number = job
         footprint, index = footprints[place], number * len(footprints) + place
         patch = footprint.patch
@@ -149,13 +153,18 @@ def _calibrate(
         truth = {"alpha": sky.alpha + long_alpha, "kappa": sky.kappa, "tau": sky.tau}
         window = estimates[0].window
         estimates.insert(_TRUTH, Estimate(truth, 0, window, window))
-        return footprint.products(estimates, bands, spectra)
+        return footprint.products(estimates, bands), estimates[_NULL]
 
     jobs = list(product(range(len(footprints)), range(count)))
     sums: dict[int, Products] = {}
     results = progress(ordered_map(simulate, jobs, threads=True), "Calibrating spectra", len(jobs))
-    for (_, number), products in zip(jobs, results, strict=True):
+    means: dict[int, Estimate] = {}
+    for (place, number), (products, null_sky) in zip(jobs, results, strict=True):
         sums[number] = products.plus(sums.get(number))
+        mean = means.setdefault(place, null_sky._replace(fields={})).fields
+        mean |= {name: mean.get(name, 0) + null_sky.fields[name] / count for name in DISTORTIONS}
+    of_means = (footprints[place].products([mean], bands) for place, mean in means.items())
+    mean_power = reduce(Products.plus, of_means).gram(bands)[0, 0]
     grams = [products.gram(bands) for products in sums.values()]
     b_powers = [products.b_power for products in sums.values()]
 
@@ -165,8 +174,10 @@ def _calibrate(
     per_b_power = np.asarray(more_bias) / (more_b if more_b > 0 else np.inf)
 
     gram = np.moveaxis(np.array([gram[:3, :3] for gram in grams]), 0, 2)
+    # What a new sky's power loses to the mean field: its true power, less the noise in our mean.
+    lost = mean_power - 2 * (gram[_NULL, _NULL].mean(0) - mean_power) / (count - 1)
     null, fiducial = (
-        gram[run, run] - np.outer([b[run] for b in b_powers], per_b_power)
+        gram[run, run] - lost - np.outer([b[run] for b in b_powers], per_b_power)
         for run in (_NULL, _FIDUCIAL)
     )
     cross = np.where(bands.field == "alpha", gram[_NULL, _FIDUCIAL] - gram[_NULL, _NULL], 0)
@@ -178,4 +189,5 @@ def _calibrate(
     )
     response = np.select([bands.field == name for name in options], list(options.values()))
     paired = PairedPowers(null, fiducial, cross, bands.field == "alpha")
-    return _Calibration(paired, per_b_power, response**2 / with_truth[_TRUTH])
+    mean_fields = [mean.fields for mean in means.values()]
+    return _Calibration(paired, per_b_power, response**2 / with_truth[_TRUTH], mean_fields)

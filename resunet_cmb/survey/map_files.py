@@ -83,7 +83,7 @@ class MapFile:
 def read_polarization(
     paths: Sequence[Path], unit: str | None, convention: str | None, pixel: float | None
 ) -> MapFile:
-    """Read one file of I, Q, U or Q, U, or a file of Q and one of U. The options overrule headers."""
+    """Read one file of I, Q, U or Q, U, or a file of Q and one of U. Options overrule headers."""
     if len(paths) not in (1, 2):
         raise ValueError("Give one file with Q and U, or the file of Q and then the file of U.")
     kinds = {is_healpix_file(path) for path in paths}

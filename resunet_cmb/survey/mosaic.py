@@ -48,7 +48,9 @@ class Mosaic:
             raise ValueError(
                 "Too little of this map is seen in one piece: it needs about a square degree."
             )
+        self._checked: Piece | None = None
         self.cut(self.central, 0)
+        self._checked = self.central
 
     @cached_property
     def central(self) -> Piece:
@@ -73,7 +75,7 @@ class Mosaic:
 
     def cut(self, piece: Piece, number: int) -> np.ndarray:
         qu = piece.cut(number)
-        if number < _CHECKED_MAPS:
+        if number < _CHECKED_MAPS and (number or piece is not self._checked):
             require_plausible(qu, piece.patch, self.spectra)
         return qu
 
@@ -157,5 +159,5 @@ def _require_alike(observation: Observation) -> None:
         odd = np.flatnonzero(~((power[0] / 4 <= power) & (power <= 4 * power[0])))
         if odd.size:
             raise ValueError(
-                f"Map {odd[0]} of the batch has a very different amplitude from map 0. Check its unit."
+                f"Map {odd[0]} of the batch is far louder or fainter than map 0. Check its unit."
             )

@@ -158,7 +158,7 @@ def _instrument(
     for curve in tables:
         if not 0.5 < max(curve.values) < 1.5:
             raise ValueError(
-                f"A beam or transfer function peaks near 1, and this one at {max(curve.values):.3g}. "
+                f"A beam or transfer function peaks near 1, not at {max(curve.values):.3g}. "
                 "Normalise it."
             )
     if tables:
@@ -171,7 +171,7 @@ def _instrument(
         if not noise / 2 <= level <= 2 * noise:
             raise ValueError(
                 f"At ℓ = 2000 the noise spectrum gives Δ_T = {level:.2g} µK-arcmin, and noise is "
-                f"{noise:g}. It must be plain C_ℓ of the noise in Q or U, in µK², with the beam left in."
+                f"{noise:g}. It must be plain C_ℓ of Q or U in µK², not divided by the beam."
             )
         experiment = replace(experiment, noise_curve=curve)
     return experiment, nominal

@@ -15,7 +15,7 @@ _SIDE = 700  # the most pixels drawn along a panel
 
 
 def draw_maps(path: PathLike, maps: Reconstruction, title: str) -> None:
-    """Images are drawn as the file holds them, and HEALPix maps about the middle of what was seen."""
+    """Images are drawn as the file holds them, and HEALPix maps about their middle."""
     if maps.window.ndim == 1:
         index, extent, unit = *_healpix_view(maps.window), "deg"
     else:

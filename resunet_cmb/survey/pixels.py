@@ -17,7 +17,7 @@ SKY_RADIUS = 1 / (PAPER_PIXEL * ARCMIN)
 _FLAT_RADIUS = 1e8
 _BLOCK = 8  # pixels on the side of the blocks by which an image is searched
 _FLATNESS = 0.003  # an image that is distorted less than this counts as flat
-_HEALPIX_BAND = 2.9  # lmax over Nside
+_HEALPIX_BAND = 3.2  # lmax over Nside
 
 
 def unit_vectors(latitude: np.ndarray, longitude: np.ndarray) -> np.ndarray:

@@ -24,6 +24,7 @@ _EDGES = (5, 10, 20, 35, 60, 100, 170, 250, 375, 500, 750, 1000, 1500, 2000, 300
 _TAU_LMAX = 1500
 _SPHERE_BELOW = 100
 _HANDOVER = (60, 140)  # simulated α is drawn on the sphere below this, and on each piece above
+_B_RANGE = (250, 2500)
 _CELL = 4  # pixels on a side that share a place on the sphere
 _ACCURACY = 1e-5
 
@@ -50,7 +51,7 @@ class Bands(NamedTuple):
         """Bands no narrower than the map resolves, from half its fundamental mode up."""
         fundamental = 2 * math.pi / math.sqrt(sum(footprint.area for footprint in footprints))
         top = max(footprints[0].patch.experiment.lmax, 500)
-        edges = [edge for edge in _EDGES if 1.2 * fundamental < edge <= top]
+        edges = [edge for edge in _EDGES if 0.9 * fundamental < edge <= top]
         first = max(2, round(fundamental / 2))
         flat = [max(first, 60), *(edge for edge in edges if edge > 60)]
         per_field = [first, *edges], flat, [edge for edge in flat if edge <= _TAU_LMAX]
@@ -78,7 +79,7 @@ class Products(NamedTuple):
 
     flat: np.ndarray  # [estimate, estimate, band]
     harmonics: np.ndarray  # [estimate + window, coefficient] of α
-    b_power: np.ndarray  # [estimate]: the B left, weighted as the estimator of α weights it
+    b_power: np.ndarray  # [estimate]: the B that is left, with equal weight on each ℓ in _B_RANGE
 
     def plus(self, other: "Products | None") -> "Products":
         return self if other is None else Products(*map(np.add, self, other))
@@ -124,7 +125,7 @@ class Footprint:
         y, x = (np.arange(n) // _CELL for n in self.patch.grid.shape)
         return values.reshape(y[-1] + 1, x[-1] + 1)[np.ix_(y, x)].astype(np.float32)
 
-    def products(self, estimates: list[Estimate], bands: Bands, spectra: Spectra) -> Products:
+    def products(self, estimates: list[Estimate], bands: Bands) -> Products:
         grid, weight = self.patch.grid, estimates[0].window * self._owned
         maps = [{k: m * self._owned for k, m in found.on_patch().items()} for found in estimates]
         flat = []
@@ -136,7 +137,7 @@ class Footprint:
         long_modes = [
             self._harmonics(m, bands.sphere_lmax) for m in (*(f["alpha"] for f in maps), weight)
         ]
-        kernel = grid.on_modes(spectra.ee) * (grid.ell > _SPHERE_BELOW)
+        kernel = ((_B_RANGE[0] < grid.ell) & (grid.ell < _B_RANGE[1])) / np.maximum(grid.ell, 1)
         b_power = [np.sum(abs(fft.fft2(f["b"])) ** 2 * kernel) if "b" in f else 0.0 for f in maps]
         return Products(
             np.nan_to_num(np.concatenate(flat, -1)), np.array(long_modes), np.array(b_power)

@@ -24,7 +24,7 @@ class Resampler:
     def __init__(
         self, grid: Grid, points: np.ndarray, areas: np.ndarray, experiment: Experiment
     ) -> None:
-        """`points` is [n, (y, x)] and `areas` the sky that each stands for, in the grid's pixels."""
+        """`points` is [n, (y, x)] and `areas` the sky that each stands for, in grid pixels."""
         self.grid, self.points, self.areas = grid, points, areas.astype(np.float32)
         self._fine = (2 * grid.shape[0], 2 * grid.shape[1])
         self._coarse_modes = np.ix_(*(fft.fftfreq(n, 1 / n).astype(int) for n in grid.shape))

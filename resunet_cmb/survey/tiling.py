@@ -36,7 +36,7 @@ class Tile:
         return y * scale * self.radius + (ny - 1) / 2, x * scale * self.radius + (nx - 1) / 2, scale
 
     def spin(self, latitude: np.ndarray, longitude: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        """exp(2iγ), where γ is the angle from the tile's x to south. It carries Q + iU onto the tile."""
+        """The factor exp(2iγ) that carries Q + iU onto the tile, with γ from its x to south."""
         south = self.axes @ unit_vectors(latitude - np.pi / 2, longitude)
         height, x, y = self.axes @ vectors
         return (south[1] + 1j * south[2] - (x + 1j * y) * south[0] / (1 + height)) ** 2

@@ -1,0 +1,159 @@
+"""Curved maps. Their skies come from ducc0's spherical harmonics, and know nothing of our tiles."""
+
+import ducc0
+import healpy
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pixell import enmap, utils
+
+import resunet_cmb
+from resunet_cmb.common.flat_sky import Grid, filter_maps, qu_to_eb
+from resunet_cmb.common.spectra import Spectra
+from resunet_cmb.patches import Patch
+from resunet_cmb.quadratic.pure_modes import pure_modes
+from resunet_cmb.survey import tiling
+from resunet_cmb.survey.amplitude import AmplitudeFit, PairedPowers
+from resunet_cmb.survey.observation import observe
+from resunet_cmb.survey.pieces import lay_out
+from resunet_cmb.survey.pixels import HealpixPixels, unit_vectors
+from tests.helpers import correlation, relative_difference
+
+LMAX = 1300
+
+
+@pytest.fixture(scope="module")
+def sphere():
+    """Returns HEALPix Q, U and E at any colatitudes and longitudes, of a sky with no B."""
+    ell = healpy.Alm.getlm(LMAX)[0]
+    white = np.random.default_rng(0).standard_normal((len(ell), 2)).view(complex).T / np.sqrt(2)
+    alm = white * np.sqrt(Spectra.of().ee_lensed[ell])
+
+    def at(theta, phi, spin=2):
+        where = np.stack([np.ravel(theta), np.ravel(phi) % (2 * np.pi)], axis=-1)
+        options = {"lmax": LMAX, "loc": where, "epsilon": 1e-4, "spin": spin}
+        mode = "GRAD_ONLY" if spin else "STANDARD"
+        maps = ducc0.sht.synthesis_general(alm=alm.astype(np.complex64), mode=mode, **options)
+        return maps.reshape(-1, *np.shape(theta))
+
+    return at
+
+
+def curved_map(kind, sphere):
+    if kind == "healpix":
+        seen = healpy.query_disc(1024, healpy.ang2vec(0.01, 1.0), 0.06)
+        qu = np.full((2, 12 * 1024**2), healpy.UNSEEN, np.float32)
+        qu[:, seen] = sphere(*healpy.pix2ang(1024, seen))
+        return qu
+    if kind == "car":
+        box = np.radians([[-53, 184], [-47, 175]])
+        shape, wcs = enmap.geometry(box, res=3 * utils.arcmin, proj="car")
+    else:
+        shape, wcs = enmap.geometry(np.radians([75, 30]), 2 * utils.arcmin, (170, 170), proj=kind)
+    dec, ra = enmap.posmap(shape, wcs)
+    return enmap.enmap(sphere(np.pi / 2 - dec, ra), wcs)
+
+
+@pytest.mark.parametrize("kind", ["car", "zea", "healpix"])
+def test_a_tile_carries_the_sky_with_its_polarization_basis(sphere, kind):
+    (make,) = lay_out(observe(*curved_map(kind, sphere), 0.2, 0.0))
+    piece = make()
+    middle = np.array(piece.patch.grid.shape) // 2
+    inner = np.s_[middle[0] - 50 : middle[0] + 50, middle[1] - 50 : middle[1] + 50]
+    grid, qu = Grid((100, 100)), piece.cut(0)[inner]
+    taper = grid.paper_taper()
+    e, _ = qu_to_eb(qu[..., 0] * taper, qu[..., 1] * taper, grid)
+    (true_e,) = sphere(*healpy.vec2ang(np.moveaxis(piece.directions(), 0, -1)[inner]), spin=0)
+    assert relative_difference(e, true_e.reshape(100, 100) * taper) < 0.15
+    _, b = pure_modes(Patch(piece.patch.experiment, grid))(qu)
+    assert np.fft.irfft2(b).std() < 0.004 * true_e.std()
+
+
+@settings(max_examples=12, derandomize=True, deadline=None)
+@given(st.floats(0, np.pi), st.floats(0, 6.28), st.floats(0.1, 3.2))
+def test_every_seen_pixel_lies_well_inside_the_one_tile_that_owns_it(theta, phi, radius):
+    pixels, seen = (
+        HealpixPixels(32, False),
+        healpy.query_disc(32, healpy.ang2vec(theta, phi), radius),
+    )
+    vectors, owners = unit_vectors(*pixels.angles(seen)), np.zeros(len(seen))
+    for tile in tiling.cover(pixels, seen):
+        x, y, z = tile.frame @ vectors
+        latitude, longitude = np.arctan2(z, np.hypot(x, y)), np.arctan2(y, x)
+        bottom, top, left, right = tile.cell
+        own = (bottom <= latitude) & (latitude < top) & (left <= longitude) & (longitude < right)
+        y, x, scale = tile.project(vectors[:, own])
+        assert min(y.min(), x.min(), tile.shape[0] - 1 - y.max(), tile.shape[1] - 1 - x.max()) > 0
+        assert scale.max() < 1.015
+        owners += own
+    assert np.all(owners == 1)
+
+
+def test_tiles_blend_to_what_one_patch_gives(monkeypatch):
+    sky = resunet_cmb.simulate(1.0, shape=(128, 200), seed=2, rotation=0.005)
+    monkeypatch.setattr(tiling, "LARGEST_CELL", 130)
+    tiled = resunet_cmb.reconstruct(sky.q, sky.u, 1.0, lmax=4400)
+    assert len(tiled._job.mosaic) == 2
+    np.testing.assert_allclose(tiled.window[5:-5, 5:-5], 1, atol=1e-3)
+    seam, elsewhere = np.s_[8:-8, 85:115], np.s_[8:-8, np.r_[20:60, 140:180]]
+    errors = [np.std((tiled.kappa - sky.kappa)[part]) for part in (seam, elsewhere)]
+    assert errors[0] < 1.05 * errors[1]
+    assert correlation(tiled.kappa[seam], sky.kappa[seam]) > 0.55
+    assert abs(tiled.rotation - sky.alpha.mean()) < 4 * tiled.rotation_error
+
+
+def test_finer_pixels_give_the_same_lensing():
+    sky = resunet_cmb.simulate(1.0, shape=200, pixel=1.5, seed=3)
+    found = resunet_cmb.quadratic_estimate(sky.q, sky.u, 1.0, pixel=1.5)
+    smooth = (Grid((200, 200), 1.5).ell < 600).astype(np.float32)
+    truth, estimate = (
+        filter_maps(maps, smooth) for maps in (sky.kappa * found.window, found.kappa)
+    )
+    assert correlation(truth, estimate) > 0.75
+    assert np.sum(truth * estimate) / np.sum(truth**2) == pytest.approx(1, abs=0.15)
+
+
+def test_modes_below_lmin_do_not_matter():
+    sky = resunet_cmb.simulate(1.0, seed=4)
+    stripes = 5 * np.sin(np.arange(128) * Grid().step * 60)
+    clean, striped = (
+        resunet_cmb.quadratic_estimate(sky.q + extra, sky.u, 1.0, lmin=300)
+        for extra in (0, stripes)
+    )
+    assert relative_difference(striped.kappa, clean.kappa) < 0.1
+
+
+def test_spectra_recover_what_was_put_in():
+    skies = resunet_cmb.simulate(1.0, count=12, seed=5, alpha_amplitude=0.03, rotation=0.02)
+    found = resunet_cmb.reconstruct(skies.q, skies.u, 1.0).spectra(simulations=40)
+    first = found[0]
+    expected = first.fiducial * np.where(first.field == "alpha", 0.03 / 0.014, 1)
+    pulls = np.array([(powers.cl - expected) / powers.sigma for powers in found])
+    assert abs(pulls.mean()) < 0.3
+    assert 0.8 < pulls.std() < 1.35
+    assert np.mean([powers.amplitude.value for powers in found]) == pytest.approx(0.03, 0.35)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.1, 1.0])
+def test_the_amplitude_is_unbiased_and_its_interval_covers(share):
+    """In a linear toy with a few modes in its loudest band."""
+    rng, modes = np.random.default_rng(6), np.repeat(np.arange(5), [3, 8, 25, 80, 250])
+    signal = np.sqrt(np.array([20, 6, 2, 0.5, 0.1]))[modes]
+
+    def power(first, second):
+        return np.array([(first * second)[:, modes == band].sum(1) for band in range(5)]).T
+
+    def draw(count):
+        return rng.standard_normal((2, count, len(modes)))
+
+    noise, field = draw(1500)
+    full = noise + signal * field
+    paired = power(noise, noise), power(full, full), power(noise, full - noise)
+    fit = AmplitudeFit(PairedPowers(*paired, np.ones(5, bool)))
+    noise, field = draw(600)
+    data = noise + np.sqrt(share) * signal * field
+    value, sigma, low, high, limit = np.array([fit(row) for row in power(data, data)]).T / 0.014
+    assert abs(value.mean() - share) < 0.2 * sigma.mean()
+    assert np.mean((low <= share) & (share <= high)) == pytest.approx(0.68, abs=0.06)
+    assert np.mean(share <= limit) > 0.92
