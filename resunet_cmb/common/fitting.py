@@ -133,7 +133,7 @@ class _EarlyStopping(keras.callbacks.EarlyStopping):
         self.schedule = schedule
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        rate = float(self.model.optimizer.learning_rate)
+        rate = float(self.model.optimizer.learning_rate.numpy())
         if self.schedule.stop_only_at_floor and rate > 1.001 * self.schedule.min_learning_rate:
             self.wait = -1
         super().on_epoch_end(epoch, logs)
@@ -147,7 +147,7 @@ class _Annealing(keras.callbacks.Callback):
             math.cos(math.pi / 2 * done / self.params["epochs"]) ** 2 for done in (epoch, epoch + 1)
         )
         optimizer = self.model.optimizer
-        optimizer.learning_rate = float(optimizer.learning_rate) * after / now
+        optimizer.learning_rate = float(optimizer.learning_rate.numpy()) * after / now
 
 
 class _Checkpoint(keras.callbacks.Callback):
