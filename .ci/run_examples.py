@@ -1,4 +1,4 @@
-"""Run the commands and Python blocks of Markdown pages, from a scratch folder beside no checkout."""
+"""Run the commands and Python blocks of Markdown pages, from a folder outside the checkout."""
 
 import re
 import shlex

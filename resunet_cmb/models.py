@@ -92,7 +92,7 @@ class ModelRecord:
             seed=stored["seed"],
             training=stored["training"],
             gains={name: Curve.of(**curve) for name, curve in stored["gains"].items()},
-            b_transfer=stored.get("b_transfer") and Curve.of(**stored["b_transfer"]),
+            b_transfer=stored["b_transfer"] and Curve.of(**stored["b_transfer"]),
         )
 
 
