@@ -13,13 +13,13 @@ from resunet_cmb.common.outputs import PathLike, require_file
 MAX_TABLE_BYTES = 50_000_000
 SPECTRUM_NAMES = ("tt", "ee", "bb", "te")
 
-_ELL_NAMES = ("l", "ell", "ℓ", "multipole")
+_ELL_NAMES = {"l", "ell", "ℓ", "multipole"}
 _HEALPY_COLUMNS = {"TEMPERATURE": "tt", "GRADIENT": "ee", "CURL": "bb", "G-T": "te"}
 
 
 @dataclass(frozen=True)
 class Table:
-    names: tuple[str, ...]  # empty unless the line above the numbers names every column
+    names: tuple[str, ...]  # empty unless a line just above the numbers names every column
     values: np.ndarray  # [rows, columns], all finite
 
 
@@ -39,7 +39,8 @@ def read_table(path: PathLike) -> Table:
     for number, line in enumerate(_lines(path), 1):
         content = line.partition("#")[0]
         cells = _cells(content)
-        if not rows and not any(map(_is_numeric, cells[:1])):
+        numeric = [_is_numeric(cell) for cell in cells]
+        if not rows and not any(numeric[:1]) and sum(numeric) <= len(cells) / 2:
             header += [line.strip().lstrip("#")] if _cells(line.replace("#", "")) else []
         elif cells:
             rows.append([_number(cell, f"{path}, line {number}") for cell in cells])
@@ -50,8 +51,10 @@ def read_table(path: PathLike) -> Table:
                 )
     if not rows:
         raise ValueError(f"{path} holds no rows of numbers.")
-    names = _cells(header[-1]) if header else []
-    return Table(tuple(names) if len(names) == len(rows[0]) else (), np.array(rows))
+    # A row of units may stand between the names and the numbers.
+    fitting = [cells for cells in map(_cells, header[-2:]) if len(cells) == len(rows[0])]
+    naming_ell = [cells for cells in fitting if _ELL_NAMES & {cell.lower() for cell in cells}]
+    return Table(tuple((naming_ell or fitting or [[]])[-1]), np.array(rows))
 
 
 def read_spectra(path: PathLike) -> Spectra:
@@ -66,17 +69,21 @@ def read_spectra(path: PathLike) -> Spectra:
         return _read_healpy_spectra(path)
     table = read_table(path)
     names = [re.sub(r"[\W_]|\(.*|\[.*", "", name.lower()) for name in table.names]
-    ell, *columns = table.values.T
-    if not (np.diff(ell) > 0).all() and not set(names[:1]) & set(_ELL_NAMES):
-        ell, columns, names = np.arange(len(ell)), [ell, *columns], ["", *names]
-    elif (np.diff(ell) != 1).any() or ell[0] not in (0, 1, 2):
+    columns = list(table.values.T)
+    place = next((n for n, name in enumerate(names) if name in _ELL_NAMES), None)
+    from_camb = names[:2] == ["l", "tt"]
+    if place is None and not (np.diff(columns[0]) > 0).all():
+        ell, unnamed_kind = np.arange(len(columns[0])), "c"
+    else:
+        ell, unnamed_kind = columns.pop(place or 0), "d" if from_camb else None
+        del names[place or 0 : (place or 0) + 1]
+    if (np.diff(ell) != 1).any() or ell[0] not in (0, 1, 2):
         raise ValueError(f"{path} must list every ℓ in turn, from 0, 1 or 2.")
-    from_camb = names[:1] == ["l"] and names[1:2] == ["tt"]
     plain_order = SPECTRUM_NAMES if len(columns) in (1, 4, 6) else ()
     spectra = {}
-    for name, column in zip(names[1:] or plain_order, columns, strict=False):
-        if match := re.fullmatch(r"(?:([cd])(?:l|ell|ℓ)?)?(tt|ee|bb|te|)", name):
-            kind = match[1] or ("d" if from_camb else "c" if names[:1] == [""] else None)
+    for name, column in zip(names or plain_order, columns, strict=False):
+        if name and (match := re.fullmatch(r"(?:([cd])(?:l|ell|ℓ)?)?(tt|ee|bb|te|)", name)):
+            kind = match[1] or unnamed_kind
             if kind is None:
                 raise ValueError(
                     f"{path} does not say whether it holds C_ℓ or D_ℓ. Name the columns in a first "

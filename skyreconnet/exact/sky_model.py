@@ -47,7 +47,7 @@ def sky_model(
     model = _add_noise(pseudo, maps, seen, totals, known, holds_noise=True)
     if len(maps) > 1:
         for round_ in range(_REFINEMENTS):
-            totals = _refine_b_modes(pseudo, maps, seen, model, effort, round_)
+            totals = _refine_polarization(pseudo, maps, seen, model, effort, round_)
             model = _add_noise(pseudo, maps, seen, totals, known, holds_noise=True)
     return model
 
@@ -104,7 +104,7 @@ def _less(spectra: np.ndarray, level: np.ndarray) -> np.ndarray:
     return limit_correlation(result, 1.0)
 
 
-def _refine_b_modes(
+def _refine_polarization(
     pseudo: PseudoSpectra,
     maps: np.ndarray,
     seen: np.ndarray,
@@ -112,10 +112,10 @@ def _refine_b_modes(
     effort: Effort,
     round_: int,
 ) -> np.ndarray:
-    """Return the spectra with BB corrected for the mask's leak of E into B.
+    """Return the spectra with EE and BB corrected for the mask's mixing of them.
 
     The map and a sky drawn from the model are both weighted by C⁻¹, which discounts the modes
-    that may be E. The likelihood peaks where the two then have the same B power.
+    that may be either. The likelihood peaks where the two then have the same power.
     """
     signal = model.signal
     assert isinstance(signal, SkySignal)
@@ -126,17 +126,22 @@ def _refine_b_modes(
     drawn = transform.synthesis(alm) + np.sqrt(model.noise) * rng.standard_normal(maps.shape)
     fill = ExactFill(model, seen, effort)
 
-    def weighted_b_power(values: np.ndarray) -> np.ndarray:
-        weights, _ = fill.solve(values, 1e-2)
-        return bands.mean(transform.spectra(transform.transpose(weights))[2, 2] * totals[2, 2])
+    def band_means(spectra: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return bands.mean(np.diagonal(spectra).T[1:] * weights)
 
+    autos = np.diagonal(totals).T[1:]
+    found, expected = (
+        band_means(transform.spectra(transform.transpose(fill.solve(values, 1e-2)[0])), autos)
+        for values in (maps, drawn)
+    )
     # The drawn sky's own cosmic variance is known, and is taken out.
-    luck = 1 + bands.mean((transform.spectra(alm) - signal.spectra)[2, 2] / totals[2, 2])
-    change = np.log(weighted_b_power(maps) / weighted_b_power(drawn) * luck + 1e-30)
+    luck = 1 + band_means(transform.spectra(alm) - signal.spectra, 1 / autos)
+    changes = np.log(found / expected * luck + 1e-30)
     # A band of few modes moves only if the change is large.
     doubt = _DOUBTFUL_MODES / (pseudo.seen_share * bands.hats.sum(axis=1))
-    totals[2, 2] *= np.exp(bands.interpolate(change**3 / (change**2 + doubt**2)))
-    return totals
+    for field, change in enumerate(changes, 1):
+        totals[field, field] *= np.exp(bands.interpolate(change**3 / (change**2 + doubt**2)))
+    return limit_correlation(totals)
 
 
 def _check_agreement(pseudo: PseudoSpectra, model: GaussianModel) -> None:

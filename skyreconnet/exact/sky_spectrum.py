@@ -8,7 +8,7 @@ from skyreconnet.exact.deconvolution import Bands, taper
 from skyreconnet.grids import Sphere
 from skyreconnet.harmonics import harmonics
 
-_MAX_CORRELATION = 0.9
+_MAX_CORRELATION = 0.75  # a higher one, if it is noise, pushes the rest of E into B
 
 
 class PseudoSpectra:

@@ -19,6 +19,7 @@ DL = CL * ELL * (ELL + 1) / (2 * np.pi)
         "\ufeffl,cl\r\n2,0.5\r\n3,-0.001\r\n,\r\n",
         'Our spectrum\n\n"l";"cl";\n"2";"0.5";\n"3";"−1E-3";\n',
         "#  made by hand\n#\tl\tcl\n#\n2\t.5  # first\n\n3\t-1D-3",
+        "l,cl\n-,uK2\n2,0.5\n3,-0.001\n",
         "l, cl\r2, 0.5\r3, -0.001\r",
     ],
 )
@@ -53,8 +54,8 @@ def test_spectra_read_alike_from_camb_healpy_and_numpy(tmp_path):
     camb.results.save_cmb_power_array(str(tmp_path / "camb.txt"), DL.T, "TT EE BB TE", lmin=2)
     hp.write_cl(tmp_path / "healpy.fits", CL)
     np.savetxt(tmp_path / "plain.txt", CL.T)
-    named = np.column_stack([ELL, DL[0], CL[3], CL[1], CL[2]])
-    np.savetxt(tmp_path / "named.csv", named, delimiter=",", header="ell,Dl_TT,Cl_TE,C_EE,C_BB")
+    named = np.column_stack([DL[0], ELL, CL[3], CL[1], CL[2]])
+    np.savetxt(tmp_path / "named.csv", named, delimiter=",", header="Dl_TT,ell,Cl_TE,C_EE,C_BB")
     for path in tmp_path.iterdir():
         spectra = read_spectra(path)
         np.testing.assert_allclose([spectra.cl[name] for name in SPECTRUM_NAMES], CL, rtol=1e-6)
