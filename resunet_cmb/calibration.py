@@ -34,7 +34,7 @@ def measure_gains(estimator: Estimator, patch: Patch, skies: int = _FIELD_SKIES)
     rough, pixel = estimator.rough_gains(patch), patch.grid.pixel
 
     def respond(index: int) -> Pairs:
-        scales = ({}, {"alpha": -1.0, "tau": -1.0}, {"kappa": -1.0})
+        scales: tuple[dict[str, float], ...] = ({}, {"alpha": -1.0, "tau": -1.0}, {"kappa": -1.0})
         drawn = [
             patch.simulate(estimator.spectra, 0, index, stream=Stream.CALIBRATION, scale=scale)
             for scale in scales

@@ -109,6 +109,9 @@ class Estimator(Protocol):
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
         """Estimate the fields from one map's Q and U, [y, x, 2], whatever is in unseen pixels."""
 
+    def __hash__(self) -> int:
+        """Calibrations are kept for each estimator."""
+
     def rough_gains(self, patch: Patch) -> Gains:
         """What theory expects A_ℓ to be."""
 

@@ -82,7 +82,8 @@ class _Job:
     def _gains(self, patch: Patch) -> Gains:
         if self.trained is None:
             return {}
-        record, gains = self.trained.record, {}
+        record = self.trained.record
+        gains: dict[str, Curve] = {}
         if self.unbiased:
             stored = record.has_gains_for(patch)
             gains |= record.gains if stored else measure_gains(self.estimator, patch)

@@ -47,15 +47,14 @@ def picture(path: PathLike, size: tuple[float, float]) -> Iterator["Figure"]:
     """Yield an empty figure, and save it atomically as PNG or PDF. No display is needed."""
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.rcsetup import cycler
 
     style: Any = {
         "font.size": 9,
         "legend.frameon": False,
         "image.origin": "lower",
         "image.cmap": DIVERGING,
-        "axes.prop_cycle": matplotlib.rcsetup.cycler(
-            color=[BLUE, VERMILION, GREEN, ORANGE, PURPLE]
-        ),
+        "axes.prop_cycle": cycler(color=[BLUE, VERMILION, GREEN, ORANGE, PURPLE]),
     }
     with matplotlib.rc_context(style):
         figure = Figure(figsize=size, layout="constrained")

@@ -103,14 +103,15 @@ def _draw_graph(
         y[box] += _BRANCH_SPACING * ((len(abreast) - 1) / 2 - np.sum(abreast < box))
     texts = [
         axes.text(
-            *place,
+            at_x,
+            at_y,
             label,
             ha="center",
             va="center",
             fontsize=8,
             bbox={"boxstyle": "round", "facecolor": _KINDS[kind][0], "edgecolor": GREY},
         )
-        for *place, kind, label in zip(x, y, kinds, labels, strict=True)
+        for at_x, at_y, kind, label in zip(x, y, kinds, labels, strict=True)
     ]
     for start, end in edges:
         reach = x[end] - x[start]

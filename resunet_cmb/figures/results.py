@@ -85,7 +85,8 @@ def null(studies: Studies) -> Numbers:
 
 def outputs(studies: Studies) -> Numbers:
     def both(study: Study) -> Curves:
-        three, found = studies.three_outputs(study), {}
+        three = studies.three_outputs(study)
+        found: Curves = {}
         for name in ("tau", "kappa"):
             four = curves.noise_curves(study, name)
             missing = np.full(len(CENTRES), np.nan)

@@ -182,7 +182,8 @@ class Stages(keras.layers.Layer):
         momentum = 0.5 + mixed(self.opening_momentum, guide)
 
         def refill(index: Tensor, fills: Any) -> Any:
-            e, _ = geometry.to_eb(*_blend((q, u), _extrapolate(*fills, momentum[index]), seen))
+            ahead = _extrapolate(fills[0], fills[1], momentum[index])
+            e, _ = geometry.to_eb(*_blend((q, u), ahead, seen))
             return geometry.e_to_qu(e * on_modes(keep[index], geometry.grid)), fills[0]
 
         empty = (ops.zeros_like(q), ops.zeros_like(u))
@@ -271,4 +272,5 @@ def _forward_kappa(deflection: Any, geometry: Geometry, order: int) -> Tensor:
     """The stages find the deflection at each source point; κ is defined at the observed point."""
     at_source = Interpolator([hartley(*deflection)], 2, order)
     guess = [ops.stop_gradient(d) for d in at_source(*deflection)]
-    return -0.5 * geometry.divergence(*at_source(*guess), geometry.wavevector)
+    along_y, along_x = at_source(*guess)
+    return -0.5 * geometry.divergence(along_y, along_x, geometry.wavevector)

@@ -165,4 +165,4 @@ def _ee_mean_field(estimator: QuadraticEstimator, patch: Patch) -> np.ndarray:
     options = {"stream": Stream.CALIBRATION, "scale": dict.fromkeys(DISTORTIONS, 0.0)}
     fast = replace(estimator, engine="fft")
     skies = (patch.simulate(spectra, 0, index, **options) for index in range(_MEAN_FIELD_SKIES))
-    return sum(fast._modes(sky.qu, patch)[1] for sky in skies) / np.float32(_MEAN_FIELD_SKIES)
+    return np.asarray(sum(fast._modes(sky.qu, patch)[1] for sky in skies)) / _MEAN_FIELD_SKIES

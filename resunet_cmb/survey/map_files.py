@@ -118,7 +118,8 @@ def _read_images(paths: Sequence[Path]) -> tuple[list[np.ndarray], list[str], bo
 
 def _read_healpix(paths: Sequence[Path]) -> tuple[list[np.ndarray], list[str], bool, HealpixMap]:
     """Return U as the file holds it."""
-    files, is_iau = [], False
+    files: list[HealpixMap] = []
+    is_iau = False
     for path in paths:
         with healpix_files.open_fits(path) as hdus:
             table = next(hdu for hdu in hdus if not hdu.is_image)

@@ -98,7 +98,7 @@ def _numbers(maps: Any, name: str, wcs: Any, shape: tuple[int, ...]) -> np.ndarr
     if np.ndim(maps) >= 2 and wcs is not None and getattr(maps, "wcs", wcs) is not wcs:
         maps = matching_pixels(maps, maps.wcs, shape[-2:], wcs, name)
     if np.ma.isMaskedArray(maps):
-        maps = maps.astype(float).filled(np.nan)
+        maps = np.ma.filled(maps.astype(float), np.nan)
     maps = np.asarray(maps)
     if maps.dtype.kind not in "fiub":
         raise ValueError(f"{name} must hold real numbers, not {maps.dtype}.")

@@ -1,6 +1,7 @@
 """The picture that `pipelines.reconstruct` writes beside its maps."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ _SIDE = 700  # the most pixels drawn along a panel
 
 def draw_maps(path: PathLike, maps: Reconstruction, title: str) -> None:
     """Images are drawn as the file holds them, and HEALPix maps about their middle."""
+    index: Any
     if maps.window.ndim == 1:
         index, extent, unit = *_healpix_view(maps.window), "deg"
     else:

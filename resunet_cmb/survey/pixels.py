@@ -117,7 +117,8 @@ class GridPixels(Pixels):
 
     @cached_property
     def _block_areas(self) -> np.ndarray:
-        return np.linalg.norm(np.cross(*self._blocks[1:], axis=0), axis=0)
+        _, along_y, along_x = self._blocks
+        return np.linalg.norm(np.cross(along_y, along_x, axis=0), axis=0)
 
 
 class FlatPixels(GridPixels):

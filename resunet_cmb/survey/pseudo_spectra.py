@@ -61,9 +61,9 @@ class Bands(NamedTuple):
         field, l_min, l_max = map(np.array, zip(*rows, strict=True))
         return cls(field, l_min, l_max, max(_SPHERE_BELOW, edges[0]) - 1)
 
-    def edges(self, name: str) -> np.ndarray:
+    def edges(self, name: str) -> list[int]:
         own = self.field == name
-        return np.append(self.l_min[own], self.l_max[own][-1])
+        return [*self.l_min[own], self.l_max[own][-1]]
 
     def mean_of(self, spectra: Spectra) -> np.ndarray:
         return np.array(

@@ -109,7 +109,7 @@ class GuidedBatches:
             qu, weights = np.pad(qu, [*canvas.margins, (0, 0)]), canvas.weights(depth)
         return qu, weights, np.stack(np.broadcast_arrays(truth, canvas.window(weights)), -1)
 
-    def _batch(self, examples: list[tuple[np.ndarray, ...]], experiment: Experiment) -> Batch:
+    def _batch(self, examples: Sequence[tuple[np.ndarray, ...]], experiment: Experiment) -> Batch:
         qu, weights, truth = (np.array(part, np.float32) for part in zip(*examples, strict=True))
         guide = make_guide(experiment, self.spectra, self.canvas.patch.pixel, self.stages)
         importance = np.broadcast_to(_importance(guide, self.canvas.patch), truth.shape[:-1])

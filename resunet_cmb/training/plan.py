@@ -91,7 +91,7 @@ def make_plan(
     """Resolve the command's options. `spectra` holds the arguments of `chosen_spectra`."""
     experiment = Experiment.of(noise, beam)
     fields = output_fields(options.get("outputs") or 4)
-    skies = data and open_skies(data, experiment, fields, untapered=preset == "guided")
+    skies = open_skies(data, experiment, fields, untapered=preset == "guided") if data else None
     recorded = recorded_spectra(skies)
     if skies and recorded:
         if spectra or periodic not in (None, skies.header.settings["periodic"]):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from resunet_cmb.calibration import measure_b_transfer, measure_gains
 from resunet_cmb.common.experiment import Curve
@@ -31,7 +32,11 @@ def train(plan: Plan, folder: Path, *, resume: bool = False) -> None:
         keras.utils.set_random_seed(plan.seed)
         network = preset.build()
         preset.compile(network)
-        options = {"resume": resume, "settings": plan.settings(), "devices": plan.devices}
+        options: dict[str, Any] = {
+            "resume": resume,
+            "settings": plan.settings(),
+            "devices": plan.devices,
+        }
         fit(network, preset.feed, preset.validation(), preset.schedule, folder, **options)
         weights = network.get_weights()
     if plan.devices.is_chief:

@@ -11,11 +11,11 @@ from resunet_cmb.common.devices import Devices
 
 
 def batch(step):
-    x = np.random.default_rng(step).standard_normal((8, 3)).astype(np.float32)
-    return x, np.tanh(x @ np.array([[1], [-2], [0.5]], np.float32))
+    x, noise = np.random.default_rng(step).standard_normal((2, 32, 3), np.float32)
+    return x, np.tanh(x @ np.array([[1], [-2], [0.5]], np.float32)) + 0.2 * noise[:, :1]
 
 
-def train(folder, devices=None, epochs=3, schedule=None, **options):
+def train(folder, devices=None, epochs=12, schedule=None, **options):
     devices = devices or Devices()
     with devices.scope():
         import keras
@@ -30,7 +30,7 @@ def train(folder, devices=None, epochs=3, schedule=None, **options):
             model,
             lambda first: map(batch, count(first + 100)),
             [batch(0), batch(1)],
-            Schedule(epochs, 10, **schedule or {}),
+            Schedule(epochs, 10, **schedule or {"anneal": True}),
             Path(folder),
             devices=devices,
             **options,

@@ -30,7 +30,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     resumed, history = train(
         tmp_path, epochs=16, schedule=RESTLESS, resume=True, settings={"seed": 1}
     )
-    assert history == pytest.approx(expected)
+    assert history == expected
     np.testing.assert_equal(resumed.get_weights(), whole.get_weights())
 
 
