@@ -19,6 +19,7 @@ DISTORTIONS = ("alpha", "kappa", "tau")
 FIELDS = (*DISTORTIONS, "e")
 ENGINES = ("fft", "orphics")
 BOX_WIDTH = 1.5  # a cut patch comes from a periodic sky at least this much wider
+_BEAM_MARGIN = 6  # pixels, besides twice the beam's width
 
 
 def output_fields(outputs: int) -> tuple[str, ...]:
@@ -180,21 +181,35 @@ class FourierEngine:
         half = np.s_[..., : box.shape[1] // 2 + 1]
         self.qu_per_e = np.stack([box.spin.real, box.spin.imag])[half].astype(np.float32)
         self.deflection_per_kappa = (1j * box.deflection_per_kappa[half]).astype(np.complex64)
-        self.transfer = (experiment.transfer(box.ell) * experiment.band(box.ell)).astype(np.float32)
-        self.positions = np.indices(box.shape, dtype=np.float32)
+        # Only the patch and what the beam reaches is lensed. The patch stays in the corner.
+        margin = _BEAM_MARGIN + math.ceil(2 * experiment.beam / patch.pixel)
+        sides = [fft.next_fast_len(n + 2 * margin) for n in patch.shape]
+        is_local = experiment.transfer_curve is None and not experiment.is_band_limited
+        if not is_local or np.greater(sides, box.shape).any():
+            sides = list(box.shape)
+        kept = [
+            np.roll(np.arange(-margin, side - margin), -margin) % whole
+            for side, whole in zip(sides, box.shape, strict=True)
+        ]
+        self.lensed = np.add.outer(kept[0] * box.shape[1], kept[1])
+        self.positions = np.array(np.meshgrid(*kept, indexing="ij"), np.float32)
+        ell = Grid(self.lensed.shape, box.pixel).ell
+        self.transfer = (experiment.transfer(ell) * experiment.band(ell)).astype(np.float32)
 
     def observe(
         self, modes: np.ndarray, truth: np.ndarray, primordial_b: np.ndarray | None
     ) -> np.ndarray:
-        """Return noiseless Q, U on the box, from the `rfft2` and the maps of α, κ, τ and E."""
+        """Return noiseless Q, U, the patch's first, from the `rfft2` and the maps of α, κ, τ and E."""
         qu_modes = self.qu_per_e * modes[3]
         if primordial_b is not None:
             qu_modes += np.stack([-self.qu_per_e[1], self.qu_per_e[0]]) * fft.rfft2(primordial_b)
         q, u = fft.irfft2(qu_modes, self.box.shape)
         angle, screening = 2 * truth[0], np.exp(-truth[2])
-        polarization = (q + 1j * u) * (np.cos(angle) + 1j * np.sin(angle)) * screening
+        cosine, sine = np.cos(angle) * screening, np.sin(angle) * screening
+        polarization = np.stack([q * cosine - u * sine, q * sine + u * cosine], axis=-1)
         deflection = fft.irfft2(self.deflection_per_kappa * modes[1], self.box.shape)
-        lensed = remap(polarization, self.positions + without_shift(deflection, self.patch))
+        shifts = without_shift(deflection.reshape(2, -1).take(self.lensed, axis=1), self.patch)
+        lensed = remap(polarization.view(np.complex64)[..., 0], self.positions + shifts)
         smoothed = fft.ifft2(fft.fft2(lensed) * self.transfer)
         return np.stack([smoothed.real, smoothed.imag])
 

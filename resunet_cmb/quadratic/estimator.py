@@ -13,7 +13,7 @@ from resunet_cmb.common.flat_sky import Grid
 from resunet_cmb.common.spectra import ELL, Spectra
 from resunet_cmb.patches import Estimate, Gains, Patch
 from resunet_cmb.quadratic.couplings import Couplings
-from resunet_cmb.quadratic.forecasts import Theory
+from resunet_cmb.quadratic.forecasts import NOISE_FLOOR, Theory
 from resunet_cmb.quadratic.pure_modes import pure_modes
 
 _MEAN_FIELD_SKIES = 200
@@ -139,7 +139,7 @@ def _reciprocal(response: np.ndarray) -> np.ndarray:
 
 
 def _weights(spectra: Spectra, experiment: Experiment, grid: Grid) -> Weights:
-    noise = experiment.deconvolved_noise(ELL)
+    noise = experiment.deconvolved_noise(ELL) + NOISE_FLOOR
     used = grid.resolved & (grid.ell > 0) & (experiment.band(grid.ell) > 0.5)
     totals = spectra.ee_lensed + noise, Theory(spectra, noise, spacing=96.0).b_power() + noise
     e, b = (used / np.interp(grid.ell, ELL, total) for total in totals)

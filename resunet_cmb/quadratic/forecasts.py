@@ -17,7 +17,7 @@ from resunet_cmb.quadratic.couplings import Couplings
 
 PAPER_LMAX = 6100
 ITERATIONS = 25
-_NOISE_FLOOR = 1e-14  # µK², so that a noiseless experiment has finite weights
+NOISE_FLOOR = 1e-14  # µK², so that a noiseless experiment has finite weights
 
 
 class Forecast(NamedTuple):
@@ -55,7 +55,7 @@ class Theory:
         self.couplings = Couplings(plane)
         self.in_range = (plane.ell > 0) & (plane.ell < lmax)
         self.on_grid = self.in_range & np.all(abs(plane.wavevector) < nyquist, axis=0)
-        self.noise = np.interp(plane.ell, ELL, noise) + _NOISE_FLOOR
+        self.noise = np.interp(plane.ell, ELL, noise) + NOISE_FLOOR
         self.ee = plane.on_modes(spectra.ee) * self.on_grid
         self.ee_lensed = plane.on_modes(spectra.ee_lensed)
         # Without noise the B power from beyond the tables matters; α and κ fall there as 1 / L².

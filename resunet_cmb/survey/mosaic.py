@@ -100,6 +100,8 @@ class Mosaic:
             raise ValueError(
                 "The seen pixels are too scattered to measure anything. Check the mask."
             )
+        if not all(np.isfinite(maps.sum()) for maps in fields.values()):
+            raise ValueError("The estimate is not finite. Mask the map's brightest sources.")
         total[total == 0] = 1
         for maps in (window, *fields.values()):
             maps /= total

@@ -92,7 +92,7 @@ class Whole:
     def cut(self, number: int) -> np.ndarray:
         qu = self._observation.qu[number].reshape(*self.patch.grid.shape, 2)[self._mirror]
         seen = self.patch.seen
-        offset = _offset(np.tensordot(seen.astype(np.float32), qu, 2) / int(seen.sum()))
+        offset = _offset(seen.ravel() @ qu.reshape(-1, 2) / np.float32(np.count_nonzero(seen)))
         return (qu - offset if offset.any() else qu) * self._sign
 
     def paste(self, estimate: Estimate) -> Pasted:

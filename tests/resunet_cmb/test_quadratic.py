@@ -59,6 +59,13 @@ def test_the_response_is_one(name, periodic):
     np.testing.assert_allclose(scores.response("field", edges).value, 1, atol=0.1)
 
 
+def test_it_works_without_noise():
+    skies = resunet_cmb.simulate(0, count=8)
+    found = resunet_cmb.quadratic_estimate(skies.q, skies.u, 0)
+    response = scores_of(skies.kappa, found.kappa, found.window).response("field", (250, 1500))
+    assert response.value == pytest.approx(1, abs=0.1)
+
+
 def test_noise_on_gaussian_maps_is_the_plain_forecast():
     spectra, rng = Spectra.of(), np.random.default_rng(2)
     sky_b = Theory(spectra, ONE.deconvolved_noise(ELL)).b_power()
