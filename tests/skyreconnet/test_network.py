@@ -10,7 +10,7 @@ from skyreconnet.masks import named_mask
 from skyreconnet.network.loss import mse_and_ssim
 from skyreconnet.network.storage import model_record
 from skyreconnet.network.transforms import KNOTS, SphereTransform
-from skyreconnet.skies import TEST, TEST_OBSERVATION, numbered_sky
+from skyreconnet.skies import PAPER_OBSERVATION, TEST, TEST_OBSERVATION, numbered_sky
 
 SPHERE = Sphere(64)
 SEEN = named_mask("circles", SPHERE, 5)
@@ -64,6 +64,16 @@ def test_the_shipped_network_nears_the_exact_fill_and_its_samples_have_the_right
     assert (diffusive - network) / (diffusive - exact) > 0.75
     sample, truth = np.mean(spectra, axis=0)
     assert np.mean(sample / truth) == pytest.approx(1, abs=0.03)
+
+
+def test_the_shipped_network_is_stable_near_the_poles_of_a_noiseless_sky():
+    """There HEALPix aliases the highest ℓ, and filter steps that are too bold diverge."""
+    sky = numbered_sky(SPHERE, PAPER_OBSERVATION, 5, TEST, 0)[0]
+    seen = named_mask("galactic", SPHERE, 5)
+    polar = ~seen & (np.abs(hp.pix2vec(64, np.arange(SPHERE.size))[2]) > 0.7)
+    mean = skyreconnet.inpaint(sky, seen, method="network", samples=0).mean
+    diffusive = DiffusiveFill(SPHERE, seen)(sky)
+    assert np.std((mean - sky)[polar]) < 0.5 * np.std((diffusive - sky)[polar])
 
 
 @pytest.mark.parametrize("scale", [1e-6, -2.0])
