@@ -47,7 +47,8 @@ def measure_gains(estimator: Estimator, patch: Patch, skies: int = _FIELD_SKIES)
         return {n: (getattr(drawn[0], n) * weight, (plain[n] - opposite[n]) / 2) for n in names}
 
     gains = {}
-    for name, response in _responses(respond, patch, skies, _FIELD_EDGES).items():
+    edges = tuple(edge for edge in _FIELD_EDGES if not rough or edge <= 1.04 * patch.highest_mode)
+    for name, response in _responses(respond, patch, skies, edges).items():
         ell = np.union1d(response.ell, rough[name].ell if name in rough else ())
         gains[name] = Curve.of(ell, _inverse(response(ell)) * (rough[name](ell) if rough else 1))
     return gains

@@ -13,6 +13,8 @@ from resunet_cmb.common.flat_simulation import Simulator, Sky, shared_simulator
 from resunet_cmb.common.flat_sky import Grid, filter_maps
 from resunet_cmb.common.spectra import Spectra
 
+_HIGHEST_MODE = 3000.0
+
 Gains = Mapping[str, Curve]
 """For each field, the function of L by which to multiply its modes."""
 
@@ -41,6 +43,11 @@ class Patch:
 
     def __hash__(self) -> int:
         return hash(self.digest)
+
+    @property
+    def highest_mode(self) -> float:
+        """The L up to which A_ℓ is applied. Beyond, it would raise noise that pixels then alias."""
+        return min(_HIGHEST_MODE, 0.7 * self.experiment.lmax)
 
     def mean_variance(self, weight: np.ndarray) -> float:
         """The weighted mean of the noise variance over the experiment's."""

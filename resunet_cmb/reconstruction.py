@@ -40,6 +40,8 @@ class Reconstruction:
     def unbiased(self) -> "Reconstruction":
         """The same with A_ℓ applied, so that each map responds to its field with a factor of 1.
 
+        That holds up to L = 3000, or 0.7 of the map's own limit. Shorter modes are left out.
+
         Unless the model has A_ℓ for this very patch, it is measured through the map's own mask
         and noise, which costs about ten reconstructions.
         """

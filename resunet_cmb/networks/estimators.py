@@ -10,6 +10,7 @@ import numpy as np
 
 from resunet_cmb.common.experiment import Curve
 from resunet_cmb.common.flat_simulation import FIELDS
+from resunet_cmb.common.flat_sky import cosine_ramp
 from resunet_cmb.common.spectra import Spectra
 from resunet_cmb.networks.canvas import Canvas
 from resunet_cmb.networks.guide import table_ell
@@ -17,6 +18,7 @@ from resunet_cmb.networks.guided import GuidedNetwork
 from resunet_cmb.patches import Estimate, Gains, Patch
 
 _LEAST_RECOVERED = 1e-6
+_ROLL_OFF = 0.15
 
 
 class _Compiled:
@@ -62,8 +64,9 @@ class GuidedEstimator:
         e_odds = np.exp(guide.e_log_odds[-1].astype(float))
         recovered = [*(1 - guide.unknown[-1].astype(float)), e_odds / (1 + e_odds)]
         ell = table_ell(patch.grid.pixel)
+        kept = cosine_ramp(1 + (1 - ell / patch.highest_mode) / _ROLL_OFF)
         return {
-            name: Curve.of(ell, (share > _LEAST_RECOVERED) / np.maximum(share, _LEAST_RECOVERED))
+            name: Curve.of(ell, kept * (share > _LEAST_RECOVERED) / share.clip(_LEAST_RECOVERED))
             for name, share in zip(FIELDS, recovered, strict=True)
         }
 

@@ -50,7 +50,7 @@ class Bands(NamedTuple):
     def of(cls, footprints: Sequence["Footprint"]) -> "Bands":
         """Bands no narrower than the map resolves, from half its fundamental mode up."""
         fundamental = 2 * math.pi / math.sqrt(sum(footprint.area for footprint in footprints))
-        top = max(footprints[0].patch.experiment.lmax, 500)
+        top = footprints[0].patch.highest_mode
         edges = [edge for edge in _EDGES if 0.9 * fundamental < edge <= top]
         first = max(2, round(fundamental / 2))
         flat = [max(first, 60), *(edge for edge in edges if edge > 60)]
