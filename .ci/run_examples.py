@@ -10,10 +10,8 @@ from pathlib import Path
 
 # The long commands run whole, but on few skies.
 SHORTENED = {
-    "train_resunet": "--epochs 1 --steps-per-epoch 4 --test-skies 12",
-    "train_skyreconnet": "--epochs 1 --steps-per-epoch 4 --test-maps 2",
+    "train_resunet": "--stages 2 --epochs 1 --steps-per-epoch 4 --test-skies 12",
     "figures": "--count 4",
-    "evaluate_resunet": "--count 12",
 }
 
 
@@ -23,7 +21,7 @@ def examples(page: Path) -> list[list[str]]:
         if language == "python":
             found.append(["-c", block])
         for line in block.replace("\\\n", "").splitlines():
-            if match := re.match(r"python (-m pipelines\.?(\w*)[^#]*)", line):
+            if match := re.search(r"python (-m pipelines\.?(\w*)[^#]*)", line):
                 found.append(shlex.split(f"{match[1]} {SHORTENED.get(match[2], '')}"))
     return found
 

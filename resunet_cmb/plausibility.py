@@ -46,7 +46,9 @@ class _Expectation:
         self.enough = min(self.peaks.sum(), self.small.sum()) * self.seen_share >= _FEWEST_MODES
         if self.enough:
             self.e, self.b = ((sky + noise)[self.peaks].mean() for sky in (ee, bb))
-            self.scatter = 1 / math.sqrt(self.peaks.sum() * self.seen_share)
+            self.scatter, self.noise_scatter = (
+                1 / math.sqrt(band.sum() * self.seen_share) for band in (self.peaks, self.small)
+            )
             self.noise, self.sky_b = noise[self.small].mean() + 1e-30, bb[self.small].mean()
 
 
@@ -68,7 +70,9 @@ def measure_power(qu: np.ndarray, patch: Patch, spectra: Spectra) -> MeasuredPow
     credible_b = signal * expected.b * (1 + 5 * expected.scatter)
     leak = (b_power - credible_b) / max(signal * (expected.e - expected.b), 1e-300)
     small = power(b[expected.small])
-    noises = [max(small - sky * expected.sky_b, 0) for sky in (1, _MOST_SKY_B, 0)]
+    chance = 1 + 2 * expected.noise_scatter
+    bounds = ((1, 1), (1 / chance, _MOST_SKY_B), (chance, 0))
+    noises = [max(small * luck - sky * expected.sky_b, 0) for luck, sky in bounds]
     level = math.degrees(math.sqrt(noises[0] / expected.unevenness / 2)) * 60
     return MeasuredPower(signal, leak, level, *(noise / expected.noise for noise in noises))
 

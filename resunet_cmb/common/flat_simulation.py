@@ -199,7 +199,7 @@ class FourierEngine:
     def observe(
         self, modes: np.ndarray, truth: np.ndarray, primordial_b: np.ndarray | None
     ) -> np.ndarray:
-        """Return noiseless Q, U, the patch's first, from the `rfft2` and the maps of α, κ, τ and E."""
+        """Return noiseless Q, U about the patch, from the `rfft2` and the maps of the fields."""
         qu_modes = self.qu_per_e * modes[3]
         if primordial_b is not None:
             qu_modes += np.stack([-self.qu_per_e[1], self.qu_per_e[0]]) * fft.rfft2(primordial_b)

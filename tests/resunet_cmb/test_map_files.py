@@ -5,7 +5,9 @@ from astropy.io import fits
 from pixell import enmap, utils
 
 import resunet_cmb
+from resunet_cmb.common.flat_sky import Grid
 from resunet_cmb.survey.map_files import read_polarization
+from resunet_cmb.survey.pictures import draw_maps
 from tests.helpers import relative_difference
 
 SKY = resunet_cmb.simulate(1.0, seed=1)
@@ -81,6 +83,29 @@ def test_every_form_of_a_healpix_file_reads_the_same(tmp_path):
     for names in (["two"], ["three"], ["nested"], ["partial"], ["iau"], ["q", "u"]):
         source = read_polarization([tmp_path / f"{n}.fits" for n in names], None, None, None)
         np.testing.assert_allclose([source.q, source.u], np.where(qu > -1e9, qu, np.nan), 1e-6)
+
+
+def test_results_go_back_on_a_healpix_files_own_pixels(tmp_path):
+    seen = healpy.query_disc(256, (0, 0, 1), 0.15)
+    shape = (128, 128)
+    y, x = (
+        np.rint(v / Grid(shape, 14.0).step).astype(int) for v in healpy.pix2vec(256, seen)[1::-1]
+    )
+    sky = resunet_cmb.simulate(30.0, 5.0, pixel=14.0, periodic=True)
+    on_sphere = (sky.q + 1j * sky.u)[y, x] * np.exp(-2j * healpy.pix2ang(256, seen)[1])
+    qu = np.full((2, 12 * 256**2), healpy.UNSEEN)
+    qu[:, seen] = on_sphere.real, on_sphere.imag
+    layout = {"nest": True, "coord": "G", "column_units": "uK", "partial": True}
+    healpy.write_map(tmp_path / "qu.fits", healpy.reorder(qu, r2n=True), **layout)
+    source = read_polarization([tmp_path / "qu.fits"], None, None, None)
+    maps = resunet_cmb.quadratic_estimate(source.q, source.u, 30.0, 5.0)
+    source.write(tmp_path / "out.fits", maps, {})
+    draw_maps(tmp_path / "out.png", maps, "$ a title")
+    columns, header = healpy.read_map(tmp_path / "out.fits", field=None, h=True)
+    assert (dict(header)["ORDERING"], dict(header)["COORDSYS"]) == ("NESTED", "G")
+    np.testing.assert_array_equal(columns[[1, 5]], [maps.kappa, maps.window])
+    assert set(np.flatnonzero(maps.window)) <= set(seen)
+    assert maps.window[seen].mean() > 0.8
 
 
 def test_doubtful_files_are_refused_with_the_option_to_give(tmp_path):

@@ -135,6 +135,21 @@ def test_spectra_recover_what_was_put_in():
     assert np.mean([powers.amplitude.value for powers in found]) == pytest.approx(0.03, 0.35)
 
 
+def test_spectra_keep_a_mode_that_is_longer_than_the_tiles(monkeypatch):
+    sky = resunet_cmb.simulate(1.0, shape=(96, 300), seed=7, alpha_amplitude=0)
+    tilt = np.radians(0.5) * np.cos(np.linspace(0, np.pi, 300))
+    turned = (sky.q + 1j * sky.u) * np.exp(2j * np.array([0 * tilt, tilt])[:, None])
+    monkeypatch.setattr(tiling, "LARGEST_CELL", 110)
+    ivar = np.linspace(0.9, 1.1, 300) * np.ones((96, 1))
+    found = resunet_cmb.quadratic_estimate(turned.real, turned.imag, 1.0, lmax=4000, ivar=ivar)
+    assert len(found._job.mosaic) == 3
+    level, tilted = found.spectra(simulations=24)
+    assert abs(level.cl[0]) < 3 * level.sigma[0]
+    assert tilted.cl[0] > 6 * level.sigma[0]
+    kappa = level.field == "kappa"
+    assert np.all(abs(level.cl - level.fiducial)[kappa] < 4 * level.sigma[kappa])
+
+
 @pytest.mark.parametrize("share", [0.0, 0.1, 1.0])
 def test_the_amplitude_is_unbiased_and_its_interval_covers(share):
     """In a linear toy with a few modes in its loudest band."""
