@@ -48,7 +48,7 @@ def build_fast(
     rough = layers.FromTiles(shape, 2 * HALO, name="rough_fill")(rough)
     filtered = FilterSteps(shape, stages, steps, name="filter_steps")(rough, seen)
     tiles = layers.ToTiles(shape, HALO, name="to_strips")([filtered, rough, seen])
-    correction = UNet("unet1", width, levels, kernel_size, starts_at_zero=True)(tiles)
+    correction = UNet("unet1", width, levels, kernel_size)(tiles)
     correction = layers.FromTiles(shape, HALO, name="from_strips")(correction)
     sky = keras.layers.Add(name="correct")([filtered, correction])
     sky = layers.Restore(shape, name="restore")(sky, trend, scale)

@@ -14,7 +14,6 @@ class UNet:
     width: int  # filters at the top level; they double at each level below
     levels: int = 4
     kernel_size: int = 3
-    starts_at_zero: bool = False
 
     def __call__(self, tiles: Any) -> Any:
         skips = []
@@ -26,8 +25,8 @@ class UNet:
             tiles = layers.UpSampling2D(name=f"{self.name}_up{level + 1}")(tiles)
             tiles = layers.Concatenate(name=f"{self.name}_skip{level + 1}")([tiles, skips[level]])
         tiles = self._block(tiles, 0, f"{self.name}_last")
-        initializer = "zeros" if self.starts_at_zero else "glorot_uniform"
-        return layers.Conv2D(1, 1, kernel_initializer=initializer, name=f"{self.name}_out")(tiles)
+        # From a random start, hundreds of steps go into just shrinking the output.
+        return layers.Conv2D(1, 1, kernel_initializer="zeros", name=f"{self.name}_out")(tiles)
 
     def _block(self, tiles: Any, level: int, name: str) -> Any:
         """Two mixed layers and a residual connection, projected where the widths differ."""

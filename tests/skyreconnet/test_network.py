@@ -44,6 +44,8 @@ def test_the_papers_network_has_four_unets_of_mixed_layers_and_ignores_what_is_h
     rates = [layer.dilation_rate for layer in model.layers if layer.name.endswith("_dilated")]
     assert rates == [(2, 2)] * 4 * 9 * 2
     assert model.get_layer("unet4_pool4").output.shape[1:3] == (3, 1)
+    for layer in (model.get_layer(f"unet{n}_out") for n in range(1, 5)):
+        layer.set_weights([np.ones_like(weight) for weight in layer.get_weights()])
     seen = named_mask("circles", Sphere(16), 0)
     sky = np.random.default_rng(2).normal(size=3072)
     skies = np.array([sky, np.where(seen, 100 * sky, np.nan)], "float32")
