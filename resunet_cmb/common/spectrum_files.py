@@ -75,7 +75,7 @@ def read_spectra(path: PathLike) -> Spectra:
     if place is None and not (np.diff(columns[0]) > 0).all():
         ell, unnamed_kind = np.arange(len(columns[0])), "c"
     else:
-        ell, unnamed_kind = columns.pop(place or 0), "d" if from_camb else None
+        ell, unnamed_kind = columns.pop(place or 0), "d" if from_camb else ""
         del names[place or 0 : (place or 0) + 1]
     if (np.diff(ell) != 1).any() or ell[0] not in (0, 1, 2):
         raise ValueError(f"{path} must list every ℓ in turn, from 0, 1 or 2.")
@@ -84,7 +84,7 @@ def read_spectra(path: PathLike) -> Spectra:
     for name, column in zip(names or plain_order, columns, strict=False):
         if name and (match := re.fullmatch(r"(?:([cd])(?:l|ell|ℓ)?)?(tt|ee|bb|te|)", name)):
             kind = match[1] or unnamed_kind
-            if kind is None:
+            if not kind:
                 raise ValueError(
                     f"{path} does not say whether it holds C_ℓ or D_ℓ. Name the columns in a first "
                     "line, as in '# l Cl_TT', '# l Dl_TT' or CAMB's '# L TT EE BB TE'."
