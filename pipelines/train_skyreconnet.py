@@ -72,7 +72,7 @@ def main(arguments: list[str] | None = None) -> None:
     outputs = [folder / name for name in names]
     devices = command.chosen_devices(options)
     if devices.is_chief:
-        require_free(*outputs, overwrite=options.overwrite or options.resume)
+        require_free(*outputs, overwrite=command.may_replace(options, folder))
 
     from skyreconnet.network.run import score_saved, train_and_score
 

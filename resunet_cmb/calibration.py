@@ -50,7 +50,10 @@ def measure_gains(estimator: Estimator, patch: Patch, skies: int = _FIELD_SKIES)
     edges = tuple(edge for edge in _FIELD_EDGES if not rough or edge <= 1.04 * patch.highest_mode)
     for name, response in _responses(respond, patch, skies, edges).items():
         ell = np.union1d(response.ell, rough[name].ell if name in rough else ())
-        gains[name] = Curve.of(ell, _inverse(response(ell)) * (rough[name](ell) if rough else 1))
+        gain = (
+            _inverse(response(ell)) * rough[name](ell) if rough else _inverse(response(ell), 1e-7)
+        )
+        gains[name] = Curve.of(ell, gain)
     return gains
 
 
@@ -79,8 +82,8 @@ def inverse_curve(response: Curve) -> Curve:
     return Curve.of(ell, _inverse(response(ell)))
 
 
-def _inverse(response: np.ndarray) -> np.ndarray:
-    return (response > _LEAST_RESPONSE) / np.maximum(response, _LEAST_RESPONSE)
+def _inverse(response: np.ndarray, least: float = _LEAST_RESPONSE) -> np.ndarray:
+    return (response > least) / np.maximum(response, least)
 
 
 def _responses(

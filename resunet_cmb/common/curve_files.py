@@ -28,7 +28,9 @@ def read_curve(source: CurveSource, what: str) -> Curve:
     heading = ""
     if isinstance(source, str | os.PathLike):
         table = read_table(source)
-        what, heading, rows = f"{what} {source}", " ".join(table.names), table.values
+        what, rows = f"{what} {source}", table.values
+        is_plain = any(re.fullmatch(rf"[cn]_?{_ELL}", name.lower()) for name in table.names)
+        heading = "" if is_plain else table.heading
     else:
         rows = np.atleast_1d(np.asarray(source, float))
         rows = rows.reshape(len(rows), -1)

@@ -21,6 +21,7 @@ _HEALPY_COLUMNS = {"TEMPERATURE": "tt", "GRADIENT": "ee", "CURL": "bb", "G-T": "
 class Table:
     names: tuple[str, ...]  # empty unless a line just above the numbers names every column
     values: np.ndarray  # [rows, columns], all finite
+    heading: str  # the last two lines above the numbers
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def read_table(path: PathLike) -> Table:
     # A row of units may stand between the names and the numbers.
     fitting = [cells for cells in map(_cells, header[-2:]) if len(cells) == len(rows[0])]
     naming_ell = [cells for cells in fitting if _ELL_NAMES & {cell.lower() for cell in cells}]
-    return Table(tuple((naming_ell or fitting or [[]])[-1]), np.array(rows))
+    names = tuple((naming_ell or fitting or [[]])[-1])
+    return Table(names, np.array(rows), " ".join(header[-2:]))
 
 
 def read_spectra(path: PathLike) -> Spectra:

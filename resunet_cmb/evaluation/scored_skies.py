@@ -44,7 +44,9 @@ class Scored(NamedTuple):
             self.unbiased.power(name, edges).resamples - self.biased.signal(name, edges).resamples
         )
         starts = self.biased.grid.ring_ell if edges is None else np.array(edges[:-1])
-        return Measured(np.where(starts >= _PAIRED_TAU_FROM, paired, noise.resamples))
+        # A network that has not learnt τ has no A_ℓ, and so no unbiased power.
+        usable = (starts >= _PAIRED_TAU_FROM) & (paired[0] > 0)
+        return Measured(np.where(usable, paired, noise.resamples))
 
     def smooth_noise(self, name: str, edges: Sequence[float]) -> np.ndarray:
         """N_ℓ for curves from few skies: where noise dominates, it rests on paired skies' A_ℓ."""
