@@ -12,6 +12,7 @@ from resunet_cmb.common.experiment import Curve
 from resunet_cmb.common.flat_simulation import FIELDS
 from resunet_cmb.common.flat_sky import cosine_ramp
 from resunet_cmb.common.spectra import Spectra
+from resunet_cmb.common.xla import CALLS_MAY_OVERLAP
 from resunet_cmb.networks.canvas import Canvas
 from resunet_cmb.networks.guide import table_ell
 from resunet_cmb.networks.guided import GuidedNetwork
@@ -39,11 +40,12 @@ class _Compiled:
             self._function = tf.function(lambda x: model(x), jit_compile=xla, autograph=False)
 
     def __call__(self, inputs: Any, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
-        if shape in self._shapes:
+        if CALLS_MAY_OVERLAP and shape in self._shapes:
             outputs = self._function(inputs)
         else:
             with self._lock:
                 outputs = self._function(inputs)
+                outputs = {name: np.asarray(maps) for name, maps in outputs.items()}
                 self._shapes.add(shape)
         return {name: np.asarray(maps)[0] for name, maps in outputs.items()}
 
