@@ -38,6 +38,9 @@ class Blocks:
         """Add `source` after batch norm, and a 1×1 convolution if its shape differs."""
         if up:
             source = layers.UpSampling2D()(source)
+        if stride > 1:
+            # The same function as a strided 1×1 convolution, whose gradient crashes oneDNN.
+            source = layers.MaxPooling2D(1, stride)(source)
         if up or stride > 1 or source.shape[-1] != x.shape[-1]:
-            source = layers.Conv2D(x.shape[-1], 1, stride)(source)
+            source = layers.Conv2D(x.shape[-1], 1)(source)
         return layers.Add()([x, layers.BatchNormalization(momentum=self.momentum)(source)])
