@@ -1,0 +1,61 @@
+"""Files that release 0.1.0 wrote, with what that release made of them. Never rewrite them."""
+
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import resunet_cmb
+import skyreconnet
+from resunet_cmb.common.datasets import open_dataset
+from tests.helpers import relative_difference
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(Path(__file__).with_name("0.1.0.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def expected_of(folder, name):
+    with np.load(folder / "expected.npz") as stored:
+        return {key.split("/")[1]: stored[key] for key in stored if key.startswith(f"{name}/")}
+
+
+@pytest.mark.parametrize(("name", "noise"), [("resunet_guided", 2.0), ("resunet_paper", 1.0)])
+def test_a_reconstruction_model_gives_the_same_maps(folder, name, noise):
+    expected = expected_of(folder, name)
+    model = resunet_cmb.load_model(folder / f"{name}.keras")
+    assert (model.record.experiment.noise, model.record.seed) == (noise, 0)
+    maps = resunet_cmb.reconstruct(*np.moveaxis(expected.pop("qu"), -1, 0), noise, model=model)
+    assert relative_difference(maps.unbiased().e[::4, ::4], expected.pop("unbiased_e")) < 1e-3
+    for field, values in expected.items():
+        assert relative_difference(getattr(maps, field)[::4, ::4], values) < 1e-3
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.2, 1.0])
+def test_a_shipped_model_gives_the_same_lensing_of_the_same_seed(folder, noise):
+    sky = resunet_cmb.simulate(noise, seed=21)
+    kappa = resunet_cmb.reconstruct(sky.q, sky.u, noise).kappa[::4, ::4]
+    assert relative_difference(kappa, expected_of(folder, f"shipped_{noise}")["kappa"]) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["fast", "paper", "image"])
+def test_an_inpainting_model_gives_the_same_fill(folder, kind):
+    expected = expected_of(folder, f"skyreconnet_{kind}")
+    model = skyreconnet.load_model(folder / f"skyreconnet_{kind}.keras")
+    assert model.record["steps"] == (20 if kind == "paper" else 10)
+    hidden = np.isnan(expected["sky"])
+    mean = skyreconnet.inpaint(expected["sky"], model=model, samples=0).mean
+    assert relative_difference(mean[hidden], expected["mean"][hidden]) < 1e-3
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".tfrecord"])
+@pytest.mark.parametrize("sky", ["flat", "full"])
+def test_a_dataset_holds_the_same_skies(folder, sky, suffix):
+    data = open_dataset(folder / f"{sky}{suffix}")
+    assert (data.header.sky, data.header.count, data.header.seed) == (sky, 3, 3)
+    np.testing.assert_equal(data.read(range(3)), expected_of(folder, sky))
