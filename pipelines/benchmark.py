@@ -5,6 +5,7 @@ Examples:
   python -m pipelines.benchmark --only quadratic "one patch"
 """
 
+import argparse
 import multiprocessing
 import os
 import platform
@@ -17,16 +18,14 @@ from pathlib import Path
 from typing import Any
 
 from pipelines import command
-from resunet_cmb.common.outputs import require_free, run_folder, write_json
-from resunet_cmb.common.timing import Case, seconds_per_item
+from pipelines.benchmarks.timing import Case, seconds_per_item
+from resunet_cmb.common.outputs import claim, run_folder, write_json
 
 
 def all_cases() -> dict[str, Case]:
-    import resunet_cmb.benchmarks
-    import skyreconnet.benchmarks
+    from pipelines.benchmarks import inpainting, reconstruction
 
-    cases = (*resunet_cmb.benchmarks.CASES, *skyreconnet.benchmarks.CASES)
-    return {case.name: case for case in cases}
+    return {case.name: case for case in (*reconstruction.CASES, *inpainting.CASES)}
 
 
 def measure(name: str) -> dict[str, float]:
@@ -42,18 +41,28 @@ def measure(name: str) -> dict[str, float]:
     return {"seconds": seconds, "peak_gb": peak / (1e9 if sys.platform == "darwin" else 1e6)}
 
 
-def main(arguments: list[str] | None = None) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = command.make_parser("benchmark", __doc__)
     parser.add_argument("--out", type=Path, metavar="FILE.json", help="default: under data/runs")
     parser.add_argument("--only", nargs="+", metavar="TEXT", help="the cases whose names hold this")
-    options = parser.parse_args(arguments)
-    out = options.out or run_folder(None, "benchmark") / "timings.json"
-    require_free(out, overwrite=options.overwrite)
+    return parser
 
+
+@command.parsed_by(make_parser)
+def main(options: argparse.Namespace) -> None:
     from resunet_cmb.common.workers import available_cores
 
+    out = options.out or run_folder(None, "benchmark") / "timings.json"
+    with claim(out, overwrite=options.overwrite):
+        machine = {"cores": available_cores(), "architecture": platform.machine()}
+        write_json(out, {"format_version": 1, **machine, "cases": run_cases(options.only)})
+    command.report_written(out)
+
+
+def run_cases(only: list[str] | None) -> dict[str, dict[str, Any]]:
+    """Run the cases whose names hold any of these texts, after their peers."""
     cases = all_cases()
-    wanted = {name for name in cases if any(text in name for text in options.only or [""])}
+    wanted = {name for name in cases if any(text in name for text in only or [""])}
     if not wanted:
         raise ValueError(f"No case matches --only. They are: {'; '.join(cases)}.")
     peers = {cases[name].peer for name in wanted}
@@ -72,9 +81,7 @@ def main(arguments: list[str] | None = None) -> None:
             line += f"   {result['speedup']:.1f}× {case.peer}"
         results[name] = result
         print(line, flush=True)
-    machine = {"cores": available_cores(), "architecture": platform.machine()}
-    write_json(out, {"format_version": 1, **machine, "cases": results})
-    command.report_written(out)
+    return results
 
 
 if __name__ == "__main__":

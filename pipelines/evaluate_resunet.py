@@ -11,10 +11,10 @@ from pathlib import Path
 
 from pipelines import command, sky_options
 from pipelines.command import positive_int
-from resunet_cmb.common.outputs import require_free, run_folder
+from resunet_cmb.common.outputs import claim, run_folder
 
 
-def parse(arguments: list[str] | None) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = command.make_parser("evaluate_resunet", __doc__)
     add = parser.add_argument
     sky_options.add_experiment(parser)
@@ -33,30 +33,28 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "and As (default: all)",
     )
     command.add_seed(parser)
-    return parser.parse_args(arguments)
+    return parser
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options = parse(arguments)
-
-    from resunet_cmb.common.experiment import Experiment
-    from resunet_cmb.evaluation import report
+@command.parsed_by(make_parser)
+def main(options: argparse.Namespace) -> None:
+    from pipelines import reports
+    from resunet_cmb.common.instrument import Experiment
     from resunet_cmb.evaluation.derivatives import PARAMETERS
     from resunet_cmb.evaluation.study import open_study
 
     if unknown := set(options.derivatives or ()) - set(PARAMETERS):
         raise ValueError(f"--derivatives takes {', '.join(PARAMETERS)}, not {', '.join(unknown)}.")
     folder = run_folder(options.out, "evaluate_resunet")
-    names = (*report.NOISE_OUTPUTS, *report.TEST_OUTPUTS, report.DERIVATIVE_OUTPUT)
-    require_free(*(folder / name for name in names), overwrite=options.overwrite)
-    chosen = ("model", "data", "periodic", "count", "test_count", "seed")
-    experiment = Experiment.of(options.noise, options.beam)
-    study = open_study(experiment, **{name: getattr(options, name) for name in chosen})
-    written = report.report_noise(study, folder)
-    if "alpha" in study.distortions and not options.no_tests:
-        written += report.report_tests(study, folder)
-    if options.derivatives is not None:
-        written += report.report_derivatives(study, options.derivatives or PARAMETERS, folder)
+    names = (*reports.NOISE_OUTPUTS, *reports.TEST_OUTPUTS, reports.DERIVATIVE_OUTPUT)
+    chosen = command.picked(options, "model", "data", "periodic", "count", "test_count", "seed")
+    with claim(*(folder / name for name in names), overwrite=options.overwrite):
+        study = open_study(Experiment.of(options.noise, options.beam), **chosen)
+        written = reports.report_noise(study, folder)
+        if "alpha" in study.distortions and not options.no_tests:
+            written += reports.report_tests(study, folder)
+        if options.derivatives is not None:
+            written += reports.report_derivatives(study, options.derivatives or PARAMETERS, folder)
     command.report_written(*written)
 
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from pipelines import command
 from pipelines.command import positive_int
-from resunet_cmb.common.outputs import require_free, run_folder
+from resunet_cmb.common.outputs import claim, run_folder
 
 PACKAGES = {"resunet": "resunet_cmb.figures", "skyreconnet": "skyreconnet.figures"}
 
 
-def parse(arguments: list[str] | None) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = command.make_parser("figures", __doc__)
     add = parser.add_argument
     add("paper", choices=list(PACKAGES))
@@ -35,20 +35,21 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--count", type=positive_int, help="skies for each curve")
     add("--full", action="store_true", help="as many skies as the paper used")
     add("--mask", metavar="planck|galactic|FILE", help="skyreconnet's Galactic mask")
+    add("--mask-column", metavar="NAME", help="if that file holds several")
     add("--pdf", action="store_true", help="write PDF as well as PNG")
     add("--redraw", action="store_true", help="draw again from the numbers in --out")
     command.add_seed(parser)
-    return parser.parse_args(arguments)
+    return parser
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options = parse(arguments)
+@command.parsed_by(make_parser)
+def main(options: argparse.Namespace) -> None:
     if options.mask and options.paper != "skyreconnet":
         raise ValueError("--mask is for skyreconnet's figures only.")
     if options.redraw and options.out is None:
         raise ValueError("--redraw needs --out, the folder that holds the numbers.")
 
-    from resunet_cmb.common.figure_files import load_numbers, picture, save_numbers
+    from resunet_cmb.common.plotting import load_numbers, picture, save_numbers
 
     paper = import_module(PACKAGES[options.paper])
     chosen = list(dict.fromkeys(options.numbers or paper.FIGURES))
@@ -58,20 +59,20 @@ def main(arguments: list[str] | None = None) -> None:
     formats = ["png", "pdf"] if options.pdf else ["png"]
     suffixes = formats if options.redraw else [*formats, "npz"]
     outputs = [folder / f"figure_{number}.{suffix}" for number in chosen for suffix in suffixes]
-    require_free(*outputs, overwrite=options.overwrite)
-    if not options.redraw:
-        sizes = {name: getattr(options, name) for name in ("count", "full", "seed")}
-        mask = {"mask": options.mask} if options.mask else {}
-        study = paper.study(models=options.model, **sizes, **mask)
-    for number in chosen:
-        figure, stem = paper.FIGURES[number], folder / f"figure_{number}"
-        print(f"Figure {number}: {figure.title}", flush=True)
+    with claim(*outputs, overwrite=options.overwrite):
         if not options.redraw:
-            save_numbers(stem.with_suffix(".npz"), figure.compute(study))
-        numbers = load_numbers(stem.with_suffix(".npz"))
-        for suffix in formats:
-            with picture(stem.with_suffix(f".{suffix}"), figure.size) as canvas:
-                figure.draw(canvas, numbers)
+            sizes = command.picked(options, "count", "full", "seed")
+            mask = command.picked(options, "mask", "mask_column") if options.mask else {}
+            study = paper.study(models=options.model, **sizes, **mask)
+        for number in chosen:
+            figure, stem = paper.FIGURES[number], folder / f"figure_{number}"
+            print(f"Figure {number}: {figure.title}", flush=True)
+            if not options.redraw:
+                save_numbers(stem.with_suffix(".npz"), figure.compute(study))
+            numbers = load_numbers(stem.with_suffix(".npz"))
+            for suffix in formats:
+                with picture(stem.with_suffix(f".{suffix}"), figure.size) as canvas:
+                    figure.draw(canvas, numbers)
     command.report_written(*outputs)
 
 

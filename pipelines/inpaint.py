@@ -10,15 +10,41 @@ Examples:
 """
 
 import argparse
-import warnings
+from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pipelines import command
-from pipelines.command import positive_float, positive_int
-from resunet_cmb.common.outputs import require_free
+from pipelines.command import number_or_path, picked, positive_float, positive_int
+from resunet_cmb.common.outputs import claim
+
+if TYPE_CHECKING:
+    from resunet_cmb.common.skymap import SkyMap
+    from skyreconnet.inpainting import Fill
+
+FORMAT_VERSION = 1
+_OF_THE_MAP = (
+    *("mask", "pol_mask", "variance", "threshold", "unit", "convention", "nest"),
+    *("columns", "mask_column", "pol_mask_column", "variance_columns"),
+)
+_OF_THE_FILL = (
+    "seed",
+    "method",
+    "model",
+    "cl",
+    "beam",
+    "convention",
+    "tolerance",
+    "max_iterations",
+)
+_FILE_CARDS = {"INPUT": "map", "MASK": "mask", "POLMASK": "pol_mask", "VARIANCE": "variance"}
+_ABOUT = {
+    "sample": "A sample has the right power in the holes. For the least error, use --fill mean.",
+    "mean": "The mean has the least error but lacks power in the holes. Take no spectra of it.",
+}
 
 
-def parse(arguments: list[str] | None) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = command.make_parser("inpaint", __doc__)
     add = parser.add_argument
     add("map", type=Path, help="FITS or npy; NaN and UNSEEN pixels are filled too")
@@ -31,40 +57,138 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--std-samples", type=positive_int, default=100, metavar="N", help="for --std (100)")
     command.add_seed(parser)
 
-    add = parser.add_argument_group("the files").add_argument
-    add("--columns", nargs="+", metavar="NAME", help="one, or I Q U (default: I Q U if all there)")
-    add("--mask-column", metavar="NAME", help="default: the first, or one each for I, Q, U")
+    add = command.add_map_options(parser, "one, or I Q U (default: I Q U if all there)")
     add("--pol-mask", type=Path, metavar="FILE", help="the mask of Q and U, if it differs")
+    add("--pol-mask-column", metavar="NAME", help="default: polarization's, or the only one")
     add("--threshold", type=float, default=0.5, help="seen where the mask is above this (0.5)")
 
     add = parser.add_argument_group("signal and noise (estimated unless given)").add_argument
-    add("--cl", type=Path, metavar="FILE", help="the spectra, as CAMB or healpy writes them")
-    add("--beam", type=float, metavar="ARCMIN", help="the FWHM to apply to --cl")
+    add("--cl", type=Path, metavar="FILE", help="the spectra, as CAMB, CLASS or healpy writes them")
+    add("--beam", type=number_or_path, metavar="FWHM|FILE", help="in arcmin, to apply to --cl")
     add("--noise", type=float, help="white noise of T in µK-arcmin, √2 larger in Q and U")
     add("--variance", type=Path, metavar="FILE", help="the noise variance of each pixel")
     add("--variance-columns", nargs="+", metavar="NAME", help="such as II_COV QQ_COV UU_COV")
-    add("--unit", help="the map's, if the file states none (then µK) or a wrong one")
 
     add = parser.add_argument_group("the methods").add_argument
     add("--model", type=Path, metavar="FILE", help="default: the shipped Nside 64 network")
     add("--degrade", action="store_true", help="average a finer map down to the network's Nside")
     add("--tolerance", type=positive_float, default=1e-4, help="of the exact mean (1e-4)")
     add("--max-iterations", type=positive_int, default=3000, metavar="N", help="default: 3000")
-    return parser.parse_args(arguments)
+    return parser
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options = vars(parse(arguments))
-    overwrite = options.pop("overwrite")
+@command.parsed_by(make_parser)
+def main(options: argparse.Namespace) -> None:
+    options.method = options.method or ("exact" if options.model is None else "network")
+    rules = {
+        "There is only one mean. Leave out --samples or --fill mean.": (
+            options.fill == "mean" and options.samples > 1
+        ),
+        "--degrade is for --method network. The exact fill works at the map's Nside.": (
+            options.degrade and options.method != "network"
+        ),
+        "--degrade cannot degrade a variance map. Give --noise instead.": (
+            options.degrade and options.variance
+        ),
+        "--std-samples must be 2 or more.": options.std_samples < 2,
+    }
+    for message, broken in rules.items():
+        if broken:
+            raise ValueError(message)
+    picture = command.picture_beside(options.out)
+    outputs = [options.out, *filter(None, [options.std]), picture]
+    inputs = picked(options, "map", "mask", "pol_mask", "variance", "cl", "beam", "model").values()
+    with claim(*outputs, overwrite=options.overwrite, inputs=inputs):
+        _fill_and_write(_read(options), options, picture)
+    print(_ABOUT[options.fill])
+    command.report_written(*outputs)
 
-    from skyreconnet.file_fill import Request, fill_file
 
-    request = Request(**options)
-    require_free(*request.outputs, overwrite=overwrite)
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}")
-        fill_file(request)
-    command.report_written(*request.outputs)
+def _read(options: argparse.Namespace) -> "SkyMap":
+    from resunet_cmb.common.geometry import Healpix
+    from resunet_cmb.common.io.map_writer import require_suffix
+    from skyreconnet.network.storage import model_record
+    from skyreconnet.observed import degraded, observed_sky
+
+    polarized = options.method == "exact"
+    sky = observed_sky(options.map, polarized=polarized, **picked(options, *_OF_THE_MAP))
+    is_table = isinstance(sky.geometry, Healpix) and sky.form.is_fits
+    for path in filter(None, (options.out, options.std)):
+        require_suffix(path, npy=not is_table)
+    print(f"Read {', '.join(sky.components)} at {sky.geometry}.", flush=True)
+    if options.degrade and isinstance(sky.geometry, Healpix):
+        target = model_record(options.model).grid
+        if isinstance(target, Healpix) and sky.geometry.nside > target.nside:
+            print(f"Degraded it to {target}, which the outputs then have.")
+            return degraded(sky, target)
+    return sky
+
+
+def _fill_and_write(sky: "SkyMap", options: argparse.Namespace, picture: Path) -> None:
+    from pipelines.pictures import draw_fill
+    from resunet_cmb.common.io.map_writer import require_room, write_maps
+    from resunet_cmb.common.units import microkelvin_per
+    from skyreconnet.inpainting import inpaint
+    from skyreconnet.observed import lattice, patch_around
+
+    patch = patch_around(sky)
+    count = options.samples + bool(options.std)
+    require_room(options.out, count, len(sky.components) * (patch or lattice(sky)).size)
+    if options.method == "network":
+        print("Loading and compiling the network, which takes some seconds.", flush=True)
+    noise = options.noise and options.noise / microkelvin_per(sky.unit or "uK")
+    samples = int(options.fill == "sample")
+    fill = inpaint(
+        sky, samples=samples, noise=noise, progress=True, **picked(options, *_OF_THE_FILL)
+    )
+
+    def as_written(maps: Any) -> "SkyMap":
+        return fill.sky.holding(maps).on(patch or fill.sky.geometry)
+
+    first = fill.samples[0] if samples else fill.mean
+    scatter = fill.std(options.std_samples) if options.std else None
+    cards = _cards(options, fill)
+    maps = chain([first], fill.stream(options.samples, first=1))
+    write_maps(options.out, map(as_written, maps), options.samples, cards)
+    if options.std:
+        cards |= {"FILL": "std", "NSAMPLES": (options.std_samples, "behind the scatter")}
+        write_maps(options.std, [as_written(scatter)], cards=cards)
+    title = f"{options.map.name}: {fill.method} fill, {options.fill}"
+    draw_fill(picture, fill.sky, fill.sky.holding(first).values[0], title)
+    print(f"Filled {1 - fill.seen.mean():.1%} of the pixels by the {fill.method} method.")
+    if patch:
+        print(f"The input lists a small patch, so only the {patch.size} pixels about it are kept.")
+
+
+def _cards(options: argparse.Namespace, fill: "Fill") -> dict[str, Any]:
+    """How the file was made."""
+    from importlib.metadata import version
+
+    cards: dict[str, Any] = {
+        "CREATOR": f"skyreconnet {version('resunet-cmb')}",
+        "FILLVERS": (FORMAT_VERSION, "version of this format"),
+        "METHOD": fill.method,
+        "FILL": options.fill,
+        "NSAMPLES": (options.samples, "maps in this file, one in each extension"),
+        "SEED": str(options.seed),
+        "HIDDEN": (float(1 - fill.seen.mean()), "fraction of the pixels that was filled"),
+        "THRESH": (options.threshold, "seen where the mask is above this"),
+        "SPECTRUM": options.cl.name if options.cl else "estimated",
+    }
+    if fill.method == "network":
+        cards["MODEL"] = options.model.name if options.model else "shipped"
+        cards["DEGRADE"] = options.degrade
+    else:
+        cards["TOLERANC"] = options.tolerance
+    files = {key: getattr(options, name) for key, name in _FILE_CARDS.items()}
+    cards |= {key: path.name for key, path in files.items() if path}
+    if isinstance(options.beam, Path):
+        cards["FILLBEAM"] = options.beam.name
+    elif options.beam is not None:
+        cards["FILLBEAM"] = options.beam, "[arcmin] FWHM applied to the spectrum"
+    if options.noise is not None:
+        cards["FILLNOIS"] = options.noise, "[uK-arcmin] white noise of T"
+    return cards
 
 
 if __name__ == "__main__":

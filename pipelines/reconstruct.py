@@ -11,18 +11,18 @@ import math
 from pathlib import Path
 
 from pipelines import command
-from pipelines.command import positive_float, positive_int
-from resunet_cmb.common.outputs import require_free, require_inputs_kept, run_folder
+from pipelines.command import number_or_path, picked, positive_float, positive_int
+from resunet_cmb.common.outputs import claim, run_folder
+
+_INPUT_FILES = ("model", "mask", "ivar", "noise_spectrum", "transfer", "beam")
+_PASSED_ON = (
+    *_INPUT_FILES,
+    *("noise", "pixel_window", "lmin", "lmax", "pixel", "periodic", "unit", "convention", "nest"),
+    *("columns", "mask_column", "ivar_column"),
+)
 
 
-def number_or_path(text: str) -> float | Path:
-    try:
-        return float(text)
-    except ValueError:
-        return Path(text)
-
-
-def parse(arguments: list[str] | None) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = command.make_parser("reconstruct", __doc__)
     add = parser.add_argument
     add("maps", type=Path, nargs="+", metavar="MAP.fits", help="I, Q, U or Q, U; or Q and then U")
@@ -51,59 +51,50 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--pixel-window", action="store_true", help="pixels average the sky")
     add("--lmin", type=float, help="use no longer modes")
     add("--lmax", type=positive_float, help="use no shorter modes")
-    add("--unit", help="K, mK or uK, in place of the header's")
-    add("--convention", type=str.upper, choices=["COSMO", "IAU"], help="in place of the header's")
     add("--pixel", type=positive_float, help="side in arcmin, for an image with no coordinates")
     add("--periodic", action="store_true", help="the map wraps around, as simulations may")
-    return parser.parse_args(arguments)
+    add = command.add_map_options(parser, "those of Q and U")
+    add("--ivar-column", metavar="NAME", help="default: polarization's")
+    return parser
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options = parse(arguments)
-
+@command.parsed_by(make_parser)
+def main(options: argparse.Namespace) -> None:
+    from pipelines.pictures import draw_fields
+    from resunet_cmb.common.io.map_writer import require_suffix, write_maps
     from resunet_cmb.reconstruction import reconstruct
-    from resunet_cmb.survey.band_powers import BandPowers, require_enough
-    from resunet_cmb.survey.map_files import read_polarization
-    from resunet_cmb.survey.pictures import draw_maps
+    from resunet_cmb.spectra.band_powers import BandPowers
+    from resunet_cmb.spectra.calibration import require_enough
 
+    if len(options.maps) > 2:
+        raise ValueError("Give one file with Q and U, or the file of Q and then the file of U.")
     out = options.out or run_folder(None, "reconstruct") / "fields.fits"
-    picture = out.with_name(Path(out.name.removesuffix(".gz")).stem + ".png")
-    outputs = [out, picture, *(BandPowers.paths(options.spectra) if options.spectra else [])]
-    require_free(*outputs, overwrite=options.overwrite)
-    named = (options.mask, options.ivar, options.noise_spectrum, options.transfer, options.beam)
-    require_inputs_kept([*options.maps, options.model, *named], outputs)
+    require_suffix(out, npy=False)
     require_enough(options.simulations)
-
-    source = read_polarization(options.maps, options.unit, options.convention, options.pixel)
-    weights = {name: getattr(options, name) for name in ("mask", "ivar")}
-    passed = ("model", "noise_spectrum", "transfer", "pixel_window", "lmin", "lmax", "pixel")
-    maps = reconstruct(
-        source.q,
-        source.u,
-        options.noise,
-        options.beam,
-        unit=source.unit,
-        periodic=options.periodic,
-        **{name: getattr(options, name) for name in passed},
-        **{name: source.read_weights(path, name) for name, path in weights.items() if path},
-    )
-    if math.isfinite(maps.rotation_error):
-        angle, error = math.degrees(maps.rotation), math.degrees(maps.rotation_error)
-        print(f"Uniform rotation: {angle:.3f}° ± {error:.3f}°")
-    powers = options.spectra and maps.spectra(simulations=options.simulations, seed=options.seed)
-    if options.unbiased:
-        maps = maps.unbiased()
-    if powers:
-        print(f"Scale-invariant α amplitude: {powers.amplitude}")
-        powers.save(options.spectra)
-    notes = {
-        "NOISE": (options.noise, "[uK arcmin] stated temperature noise"),
-        "UNBIASED": (options.unbiased, "whether A_l was applied"),
-        "MODEL": options.model.name if options.model else "shipped",
-    }
-    source.write(out, maps, notes)
-    kind = "unbiased" if options.unbiased else "least-error"
-    draw_maps(picture, maps, f"{options.maps[0].name}: {kind} estimates")
+    picture = command.picture_beside(out)
+    outputs = [out, picture, *(BandPowers.paths(options.spectra) if options.spectra else [])]
+    inputs = [*options.maps, *picked(options, *_INPUT_FILES).values()]
+    with claim(*outputs, overwrite=options.overwrite, inputs=inputs):
+        maps = reconstruct(*options.maps, **picked(options, *_PASSED_ON))
+        if maps.kappa.ndim > maps.window.ndim:
+            raise ValueError("The files hold a batch of maps. The command takes one at a time.")
+        if math.isfinite(maps.rotation_error):
+            angle, error = math.degrees(maps.rotation), math.degrees(maps.rotation_error)
+            print(f"Uniform rotation: {angle:.3f}° ± {error:.3f}°")
+        powers = options.spectra and maps.spectra(**picked(options, "simulations", "seed"))
+        if options.unbiased:
+            maps = maps.unbiased()
+        cards = maps.cards() | {
+            "NOISE": (options.noise, "[uK arcmin] stated temperature noise"),
+            "MODEL": options.model.name if options.model else "shipped",
+        }
+        planes = maps.as_sky_map()
+        write_maps(out, [planes], cards=cards)
+        if powers:
+            print(f"Scale-invariant α amplitude: {powers.amplitude}")
+            powers.save(options.spectra)
+        kind = "unbiased" if options.unbiased else "least-error"
+        draw_fields(picture, planes, f"{options.maps[0].name}: {kind} estimates")
     command.report_written(*outputs)
 
 

@@ -17,7 +17,7 @@ from pipelines.command import positive_float, positive_int
 FLAT_OPTIONS = ("beam", "shape", "pixel", "periodic", "null_fraction", "engine")
 
 
-def parse(arguments: list[str] | None) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = command.make_parser("simulate", __doc__)
     add = parser.add_argument
     add("--count", type=positive_int, required=True, help="skies, split 80:10:10")
@@ -41,7 +41,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--null-fraction", type=float, help="the share of skies with α = 0 (the paper's is 0.2)")
     add("--engine", choices=["fft", "orphics"], help="default: fft")
     sky_options.add_spectra(parser)
-    return parser.parse_args(arguments)
+    return parser
 
 
 def recipe(options: argparse.Namespace) -> tuple[Any, Any]:
@@ -63,16 +63,13 @@ def recipe(options: argparse.Namespace) -> tuple[Any, Any]:
     return dataset_recipe(simulator, count=options.count, seed=options.seed)
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options = parse(arguments)
-
-    from resunet_cmb.common.datasets import write_dataset
-    from resunet_cmb.common.outputs import require_free, run_folder
+@command.parsed_by(make_parser)
+def main(options: argparse.Namespace) -> None:
+    from resunet_cmb.common.io.datasets import write_dataset
+    from resunet_cmb.common.outputs import run_folder
 
     out = options.out or run_folder(None, "simulate") / "skies.h5"
-    require_free(out, overwrite=options.overwrite)
-    how = {name: getattr(options, name) for name in ("workers", "mpi", "overwrite")}
-    write_dataset(out, *recipe(options), **how)
+    write_dataset(out, *recipe(options), **command.picked(options, "workers", "mpi", "overwrite"))
     command.report_written(out)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pipelines import command, sky_options
 from pipelines.command import positive_float, positive_int
-from resunet_cmb.common.outputs import require_free, run_folder
+from resunet_cmb.common.outputs import run_folder
 
 SIZES = {
     "stages": "rounds of the estimator (guided: 6, and more below 0.6 µK-arcmin)",
@@ -25,7 +25,7 @@ SIZES = {
 }
 
 
-def parse(arguments: list[str] | None) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = command.make_parser("train_resunet", __doc__)
     add = parser.add_argument
     sky_options.add_experiment(parser)
@@ -58,32 +58,31 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     command.add_seed(parser)
     sky_options.add_spectra(parser)
     command.add_long_run_options(parser)
-    return parser.parse_args(arguments)
+    return parser
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options = parse(arguments)
+@command.parsed_by(make_parser)
+def main(options: argparse.Namespace) -> None:
     devices = command.chosen_devices(options)
 
+    from pipelines.reports import TRAINING_OUTPUTS, report_training
     from resunet_cmb.training.plan import make_plan
-    from resunet_cmb.training.run import OUTPUTS, train
+    from resunet_cmb.training.run import train_resunet
 
     folder = run_folder(options.out, "train_resunet")
-    outputs = [folder / name for name in OUTPUTS]
-    require_free(*outputs, overwrite=command.may_replace(options, folder))
     names = (*SIZES, "preset", "noise", "beam", "data", "periodic", "outputs", "learning_rate")
-    chosen = {name: getattr(options, name) for name in (*names, "minutes", "test_skies", "seed")}
-    plan = make_plan(
-        **chosen,
-        noise_range=options.noise_range and tuple(options.noise_range),
-        spectra=sky_options.given_spectra(options),
-        devices=devices,
-    )
-    if plan.preset == "guided":
-        print("Training the guided network, which is ours. For the paper's, pass --preset paper.")
-    train(plan, folder, resume=options.resume)
-    if devices.is_chief:
-        command.report_written(*outputs)
+    with command.claim_run(options, folder, *TRAINING_OUTPUTS) as outputs:
+        plan = make_plan(
+            **command.picked(options, *names, "minutes", "test_skies", "seed"),
+            noise_range=options.noise_range and tuple(options.noise_range),
+            spectra=sky_options.given_spectra(options),
+            devices=devices,
+        )
+        if plan.preset == "guided":
+            print("Training our guided network. For the paper's, pass --preset paper.")
+        if study := train_resunet(plan, folder, resume=options.resume):
+            report_training(study, folder)
+            command.report_written(*outputs)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pipelines import command
 from pipelines.command import positive_float, positive_int
-from resunet_cmb.common.outputs import require_free, run_folder
+from resunet_cmb.common.outputs import claim, run_folder
 
 SHIPPED = Path("shipped")
 PRESET_CHANGES = {
@@ -24,7 +24,7 @@ PRESET_CHANGES = {
 }
 
 
-def parse(arguments: list[str] | None) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = command.make_parser("train_skyreconnet", __doc__)
     add = parser.add_argument
     add("--preset", choices=["fast", "paper"], default="fast", help="default: fast")
@@ -34,6 +34,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         help="the mask to train for and score on (default: the fast network trains on varied "
         "masks and is scored on circles, the paper's discs); planck is downloaded once",
     )
+    add("--mask-column", metavar="NAME", help="if that file holds several")
     add(
         "--data",
         type=Path,
@@ -60,43 +61,36 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--out", type=Path, metavar="DIR", help="default: a new folder under data/runs")
     command.add_seed(parser)
     command.add_long_run_options(parser)
-    return parser.parse_args(arguments)
+    return parser
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options = parse(arguments)
-    folder = run_folder(options.out, "train_skyreconnet")
-    names = ["scores.json", "summary.png"]
-    if options.score is None:
-        names = ["model.keras", "history.csv", *names]
-    outputs = [folder / name for name in names]
+@command.parsed_by(make_parser)
+def main(options: argparse.Namespace) -> None:
     devices = command.chosen_devices(options)
-    if devices.is_chief:
-        require_free(*outputs, overwrite=command.may_replace(options, folder))
 
-    from skyreconnet.network.run import score_saved, train_and_score
+    from pipelines.reports import TRAINING_OUTPUTS, report_fills
+    from skyreconnet.training.run import Material, score_saved, train_and_score
 
-    shared = {
-        "mask_name": options.mask,
-        "data_paths": options.data,
-        "test_maps": options.test_maps,
-        "seed": options.seed,
-    }
-    if options.score is None:
-        changes = {name: getattr(options, name) for name in (*PRESET_CHANGES, "minutes", "nside")}
-        scores = train_and_score(
-            folder,
-            preset=options.preset,
-            resume=options.resume,
-            devices=devices,
-            **shared,
-            **changes,
-        )
-    else:
-        scores = score_saved(folder, None if options.score is SHIPPED else options.score, **shared)
-    if scores is not None:
-        print(scores.table())
+    folder = run_folder(options.out, "train_skyreconnet")
+    chosen = command.picked(options, "mask", "mask_column", "test_maps", "seed")
+    material = Material(options.data, **chosen)
+    if options.score is not None:
+        outputs = [folder / name for name in TRAINING_OUTPUTS]
+        with claim(*outputs, overwrite=options.overwrite):
+            model = None if options.score is SHIPPED else options.score
+            report_fills(score_saved(model, material), folder)
         command.report_written(*outputs)
+        return
+    with command.claim_run(options, folder, *TRAINING_OUTPUTS) as outputs:
+        if scores := train_and_score(
+            folder,
+            material,
+            devices=devices,
+            changes=command.picked(options, *PRESET_CHANGES, "minutes"),
+            **command.picked(options, "preset", "nside", "resume"),
+        ):
+            report_fills(scores, folder)
+            command.report_written(*outputs)
 
 
 if __name__ == "__main__":

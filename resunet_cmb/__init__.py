@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import resunet_cmb.common.xla  # noqa: F401  (it must act before TensorFlow loads)
 
 if TYPE_CHECKING:
+    from resunet_cmb.estimators.paper import build_resunet
     from resunet_cmb.models import load_model, shipped_model
-    from resunet_cmb.networks.paper import build_resunet
     from resunet_cmb.reconstruction import quadratic_estimate, reconstruct
     from resunet_cmb.simulation import simulate
 
@@ -21,7 +21,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "build_resunet": "networks.paper",
+    "build_resunet": "estimators.paper",
     "load_model": "models",
     "quadratic_estimate": "reconstruction",
     "reconstruct": "reconstruction",

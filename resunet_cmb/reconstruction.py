@@ -1,25 +1,35 @@
 """`reconstruct` and `quadratic_estimate`: from observed Q and U to maps of α, κ, τ, E and B."""
 
+import inspect
+import math
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.calibration import inverse_curve, measure_b_transfer, measure_gains
-from resunet_cmb.common.curve_files import CurveSource
-from resunet_cmb.common.experiment import Curve
+from resunet_cmb.common.geometry import Healpix, WcsImage
+from resunet_cmb.common.instrument import Curve
+from resunet_cmb.common.io.curves import CurveSource
+from resunet_cmb.common.io.maps import Columns
 from resunet_cmb.common.outputs import PathLike
-from resunet_cmb.common.spectra import Spectra
+from resunet_cmb.common.skymap import SkyMap
+from resunet_cmb.common.theory import Spectra
+from resunet_cmb.estimators.gains import inverse_curve, measure_b_transfer, measure_gains
+from resunet_cmb.estimators.interface import Estimator, Gains, Patch
+from resunet_cmb.estimators.quadratic.estimator import QuadraticEstimator
 from resunet_cmb.models import Trained, choose_model
-from resunet_cmb.patches import Estimator, Gains, Patch
-from resunet_cmb.quadratic.estimator import QuadraticEstimator
-from resunet_cmb.survey.band_powers import SIMULATIONS, BandPowers, measure_band_powers
+from resunet_cmb.spectra.band_powers import BandPowers, measure_band_powers
+from resunet_cmb.spectra.calibration import SIMULATIONS
+from resunet_cmb.survey.blending import Blender
 from resunet_cmb.survey.mosaic import Mosaic
-from resunet_cmb.survey.observation import observe
+from resunet_cmb.survey.observation import Observation, observe, observed_sky
 
 if TYPE_CHECKING:
     import keras
+
+PLANES = {"alpha": "rad", "kappa": "", "tau": "", "e": "uK", "b": "uK", "window": ""}
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,50 @@ class Reconstruction:
         )
         return found if mosaic.observation.is_batch else found[0]
 
+    @property
+    def pixels(self) -> np.ndarray | None:
+        """If the input was a partial HEALPix file, the numbers of the maps' pixels."""
+        sky = self._job.mosaic.observation.sky
+        if not isinstance(sky.geometry, Healpix) or sky.geometry.listed is None:
+            return None
+        return sky.geometry.listed_as(nested=sky.form.nested)
+
+    def as_sky_map(self) -> SkyMap:
+        """The PLANES of a single map on the input's pixels, with NaN for any that is lacking."""
+        sky = self._job.mosaic.observation.sky
+        planes = np.empty((len(PLANES), *self.window.shape), np.float32)
+        for plane, name in zip(planes, PLANES, strict=True):
+            plane[...] = np.nan if getattr(self, name) is None else getattr(self, name)
+        located = sky.geometry.wcs if isinstance(sky.geometry, WcsImage) else None
+        form = replace(
+            sky.form,
+            convention="COSMO",
+            names=tuple(name.upper() for name in PLANES),
+            units=tuple(PLANES.values()),
+            header=None if located is None else located.to_header(relax=True),
+        )
+        return replace(sky, components=tuple(PLANES), form=form).holding(planes)
+
+    def cards(self) -> dict[str, Any]:
+        """What a FITS header says of those planes."""
+        cards: dict[str, Any] = {
+            "FORMAT": (FORMAT_VERSION, "version of this layout"),
+            "POLCCONV": "COSMO",
+            "ALPHADEF": "Q + iU -> exp(2i alpha) (Q + iU), COSMO convention",
+            "UNBIASED": (self._job.unbiased, "whether A_l was applied"),
+        }
+        for number, (name, unit) in enumerate(PLANES.items(), 1):
+            cards[f"PLANE{number}"] = f"{name} [{unit}]" if unit else name
+        if math.isfinite(self.rotation_error):
+            cards["ROTATION"] = (self.rotation, "[rad] uniform angle, included in alpha")
+            cards["ROTERROR"] = (self.rotation_error, "[rad]")
+        if self.b_transfer:
+            pairs = zip(self.b_transfer.ell, self.b_transfer.values, strict=True)
+            for number, (ell, value) in enumerate(pairs, 1):
+                comment = f"transfer at l = {ell:.0f}, divided out of b"
+                cards[f"BTRANS{number}"] = round(value, 4), comment
+        return cards
+
 
 @dataclass(frozen=True)
 class _Job:
@@ -69,12 +123,16 @@ class _Job:
     unbiased: bool = False
 
     def run(self) -> Reconstruction:
-        blended = self.mosaic.estimate(self.estimator, self._gains)
+        blended = Blender(self.mosaic, self.estimator, self._gains).blend()
         observation = self.mosaic.observation
-        maps = {name: observation.shaped(maps) for name, maps in blended.fields.items()}
+        as_given = partial(observation.sky.as_given, signed=False)
+        maps = {
+            name: as_given(maps if observation.is_batch else maps[0])
+            for name, maps in blended.fields.items()
+        }
         return Reconstruction(
             **dict.fromkeys(("alpha", "kappa", "tau", "e", "b")) | maps,
-            window=observation.shaped(blended.window),
+            window=as_given(blended.window),
             rotation=blended.rotation if observation.is_batch else float(blended.rotation[0]),
             rotation_error=blended.rotation_error,
             b_transfer=self._b_transfer(self.mosaic.central.patch) if "b" in maps else None,
@@ -89,7 +147,7 @@ class _Job:
         if self.unbiased:
             stored = record.has_gains_for(patch)
             gains |= record.gains if stored else measure_gains(self.estimator, patch)
-        if record.preset == "guided":
+        if record.architecture.makes_b:
             gains["b"] = _inverse(self._b_transfer(patch))
         return gains
 
@@ -107,39 +165,59 @@ _inverse = lru_cache(maxsize=64)(inverse_curve)
 
 def reconstruct(
     q: Any,
-    u: Any,
-    noise: float,
+    u: Any = None,
+    noise: float | None = None,
     beam: float | CurveSource | None = None,
     *,
     model: "PathLike | keras.Model | None" = None,
-    **options: Any,
+    pixel: float | None = None,
+    periodic: bool = False,
+    mask: Any = None,
+    ivar: Any = None,
+    unit: str | None = None,
+    convention: str | None = None,
+    nest: bool | None = None,
+    columns: Columns = None,
+    mask_column: Columns = None,
+    ivar_column: Columns = None,
+    noise_spectrum: CurveSource | None = None,
+    transfer: CurveSource | None = None,
+    pixel_window: bool = False,
+    lmin: float | None = None,
+    lmax: float | None = None,
 ) -> Reconstruction:
     """Return the least-error estimates of α, κ, τ and E, and B with the distortions undone.
 
+    The map is taken to be Q + iU = beam * [exp(-τ + 2iα) P](x + ∇φ) + noise, with κ = -∇²φ / 2.
+    Maps, masks and tables may be objects or the paths of files.
+
     Args:
-        q, u: As observed, untapered: arrays [y, x] or [n, y, x], pixell enmaps, or HEALPix
-            arrays. NaN and UNSEEN are gaps; a gap in one map of a batch is a gap in all.
-        noise: Δ_T in µK-arcmin. 0, 0.2, 1 and 2 pick the paper's beam.
+        q, u: As observed, untapered: arrays [y, x] or [n, y, x], pixell enmaps, HEALPix arrays,
+            Quantities, masked arrays, or lists of them. Without `u`, `q` holds Q, U or I, Q, U.
+            NaN and UNSEEN are gaps; a gap in one map of a batch is a gap in all.
+        noise: Δ_T in µK-arcmin, which must be given. 0, 0.2, 1 and 2 pick the paper's beam.
         beam: FWHM in arcmin, or a table of ℓ and B_ℓ.
         model: A trained model or its path. The default is a shipped one.
-
-    Keyword Args:
         pixel: The side of a bare array's pixels in arcmin. The default is 2.34375.
         periodic: Whether the map wraps around, as the paper's patches do.
         mask: 1 where the sky was seen. A pixel counts as seen above 0.5.
         ivar: Each pixel's inverse noise variance, in any unit.
-        unit: Of q and u: "uK", "mK" or "K". Results are always in µK.
-        nest: Whether HEALPix arrays are NESTED.
+        unit: "uK", "mK" or "K", in place of the map's own. An array that has none is in µK.
+            Results are always in µK.
+        convention: "COSMO" or "IAU", in place of the file's. With "IAU", U is negated.
+        nest: Whether HEALPix maps are NESTED, in place of the file's ORDERING.
+        columns: The columns, planes or extensions of Q and U, by name or by number from 0.
+        mask_column, ivar_column: The same for those, if the file leaves a choice.
         noise_spectrum: A table of ℓ and C_ℓ of the noise in Q or U, in µK².
         transfer: A table of ℓ and a factor on the sky's amplitude, besides the beam.
         pixel_window: Whether pixels average the sky, and the beam leaves that out.
         lmin, lmax: Use only the modes between them.
     """
-    observation = observe(q, u, noise, beam, **options)
+    observation = _observe(locals())
     trained = choose_model(model, observation.nominal)
     record = trained.record
-    mosaic = Mosaic(observation, record.spectra)
-    if record.preset == "paper":
+    mosaic = Mosaic(replace(observation, working_pixel=record.grid.pixel), record.spectra)
+    if record.architecture.tapers:
         patch = mosaic.central.patch
         if len(mosaic) > 1 or patch != Patch(observation.nominal, record.grid, patch.periodic):
             raise ValueError(
@@ -151,21 +229,46 @@ def reconstruct(
 
 def quadratic_estimate(
     q: Any,
-    u: Any,
-    noise: float,
+    u: Any = None,
+    noise: float | None = None,
     beam: float | CurveSource | None = None,
     *,
     engine: str = "fft",
     harden: bool = False,
     with_ee: bool = False,
-    **options: Any,
+    pixel: float | None = None,
+    periodic: bool = False,
+    mask: Any = None,
+    ivar: Any = None,
+    unit: str | None = None,
+    convention: str | None = None,
+    nest: bool | None = None,
+    columns: Columns = None,
+    mask_column: Columns = None,
+    ivar_column: Columns = None,
+    noise_spectrum: CurveSource | None = None,
+    transfer: CurveSource | None = None,
+    pixel_window: bool = False,
+    lmin: float | None = None,
+    lmax: float | None = None,
 ) -> Reconstruction:
-    """Return the normalised EB estimates of α, κ and τ. The other options are `reconstruct`'s.
+    """Return the normalised EB estimates of α, κ and τ. The other arguments are `reconstruct`'s.
 
     Args:
         engine: "fft", or "symlens", the paper's, which gives the same maps more slowly.
         harden: Remove the response of τ to lensing, which otherwise dominates it.
         with_ee: Add the EE estimator to κ.
     """
+    observation = _observe(locals())
     estimator = QuadraticEstimator(Spectra.of(), engine, harden, with_ee)
-    return _Job(Mosaic(observe(q, u, noise, beam, **options), estimator.spectra), estimator).run()
+    return _Job(Mosaic(observation, estimator.spectra), estimator).run()
+
+
+_OF_THE_MAP = list(inspect.signature(observed_sky).parameters)
+_OF_THE_INSTRUMENT = list(inspect.signature(observe).parameters)[1:]
+
+
+def _observe(arguments: dict[str, Any]) -> Observation:
+    """Hand the arguments that both functions share to those that read them."""
+    sky = observed_sky(**{name: arguments[name] for name in _OF_THE_MAP})
+    return observe(sky, **{name: arguments[name] for name in _OF_THE_INSTRUMENT})

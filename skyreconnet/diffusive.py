@@ -4,13 +4,16 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from skyreconnet.grids import Grid
+from resunet_cmb.common.geometry import Lattice
 
 
 class DiffusiveFill:
-    """The limit of neighbour averaging, solved directly. It is the baseline in our tables."""
+    """The limit of neighbour averaging, solved directly. It is the baseline in our tables.
 
-    def __init__(self, grid: Grid, seen: np.ndarray) -> None:
+    That is Laplace's equation, Σ_neighbours (f_j - f_i) = 0, with the seen pixels as its boundary.
+    """
+
+    def __init__(self, grid: Lattice, seen: np.ndarray) -> None:
         self.seen = seen
         hidden = np.flatnonzero(~seen)
         neighbours = grid.neighbours(hidden)

@@ -1,179 +1,201 @@
-"""Checking what the user passed to `inpaint`, and putting it in the package's own terms."""
+"""What a user passes to `inpaint`, checked and put in the package's own terms."""
 
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.healpix_files import SEEN_ABOVE, check_mask, is_gap
-from skyreconnet.exact.solver import field_groups
-from skyreconnet.grids import Grid, Sphere, fitted_trend, grid_of, is_healpix_stack
-from skyreconnet.harmonics import gaussian_beam
+from resunet_cmb.common.geometry import Healpix, Lattice, lattice_of
+from resunet_cmb.common.instrument import spherical_beam
+from resunet_cmb.common.io.curves import read_beams, read_cmb_spectra
+from resunet_cmb.common.io.maps import Columns, read_sky
+from resunet_cmb.common.io.ordering import require_true_ordering
+from resunet_cmb.common.io.weights import SEEN_ABOVE, SEEN_SHARE, read_ivar, read_mask
+from resunet_cmb.common.skymap import SkyMap
+from resunet_cmb.common.units import is_number, microkelvin_per, number_in
+from skyreconnet.gaussian.conditional import field_groups
 
 MIN_SEEN_PIXELS = 30
-_BRIGHTEST_DEVIATIONS = 12
-_WEAKEST_TREND = 0.03  # as in a cap of about a third of the sky
+NSIDES = (2, 4096)
+IMAGE_SIDES = (8, 4096)
+_PATCH_RADIUS = math.acos(1 / 3)  # of a cap of a third of the sky, which no longer fixes the dipole
 _SPECTRUM_PLACES = {"tt": (0, 0), "ee": (1, 1), "bb": (2, 2), "te": (0, 1)}
 
 
-@dataclass(frozen=True)
-class Observed:
-    """A masked map. Its arrays are [fields, size]."""
-
-    grid: Grid
-    shape: tuple[int, ...]  # of the user's array
-    values: np.ndarray  # zero where not seen
-    seen: np.ndarray
-
-    def standardised(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Split into trend + scale × standard. Returns standard, trend (of T) and scale."""
-        trend = fitted_trend(self.grid, self.values[0], self.seen[0])
-        standard = self.values.copy()
-        standard[0] -= trend * self.seen[0]
-        scale = np.empty((len(standard), 1))
-        for group in field_groups(len(standard)):
-            scale[group] = np.sqrt(np.mean(standard[group][self.seen[group]] ** 2))
-        return standard / np.where(scale > 0, scale, 1), trend, scale
-
-
-def warn_if_unlike_a_sky(sphere: Sphere, standard: np.ndarray, seen: np.ndarray) -> None:
-    """Say when a standardised sky, [fields, npix], breaks what the fills assume of it."""
-    if (peak := np.abs(standard).max()) > _BRIGHTEST_DEVIATIONS:
-        warnings.warn(
-            f"A seen pixel lies {peak:.0f} deviations from the mean. Sources or Galactic emission "
-            "left outside the mask spread their power over every sample. Mask them too.",
-            stacklevel=2,
-        )
-    trends = sphere.trends()[:, seen[0]]
-    if np.linalg.eigvalsh(trends @ trends.T / trends.shape[1])[0] < _WEAKEST_TREND:
-        warnings.warn(
-            "The seen sky is too small to fix the monopole and the dipole. Trust the fill only "
-            "near the seen pixels.",
-            stacklevel=2,
-        )
-
-
-def observe(
-    sky: Any, mask: Any, pol_mask: Any = None, variance: Any = None, threshold: float = SEEN_ABOVE
-) -> Observed:
-    """Combine the masks with the gaps (NaN, UNSEEN, masked entries, infinite variance)."""
-    values = _real_array(sky, "map")
-    shape = values.shape
-    grid = grid_of(_map_shape(shape))
-    values = values.reshape(-1, grid.size)
-    seen = ~is_gap(values)
-    if mask is not None:
-        rows = len(values) if pol_mask is None else 1
-        seen[:rows] &= _seen(mask, grid, len(values), threshold)[:rows]
-    if pol_mask is not None:
-        if len(values) == 1:
-            raise ValueError("A polarization mask needs a map of I, Q and U, [3, npix].")
-        seen[1:] &= _seen(pol_mask, grid, 3, threshold)[1:]
+def observed_sky(
+    sky: Any,
+    mask: Any = None,
+    *,
+    pol_mask: Any = None,
+    variance: Any = None,
+    threshold: float = SEEN_ABOVE,
+    unit: str | None = None,
+    convention: str | None = None,
+    nest: bool | None = None,
+    columns: Columns = None,
+    mask_column: Columns = None,
+    pol_mask_column: Columns = None,
+    variance_columns: Columns = None,
+    polarized: bool = True,
+) -> SkyMap:
+    """Return a map with its masks and noise. `inpaint` explains the arguments."""
+    if not 0 <= threshold < 1:
+        raise ValueError(f"`threshold` must be 0 or more, and below 1, not {threshold}.")
+    for name, source, choice in (
+        ("mask_column", mask, mask_column),
+        ("pol_mask_column", pol_mask, pol_mask_column),
+        ("variance_columns", variance, variance_columns),
+    ):
+        if source is None and choice is not None:
+            raise ValueError(f"`{name}` needs `{name.rpartition('_')[0]}`.")
+    if not isinstance(sky, SkyMap):
+        how: dict[str, Any] = {"unit": unit and str(unit), "convention": convention, "nest": nest}
+        sky = read_sky(sky, columns=columns, polarized=polarized, **how)
+    require_supported(lattice(sky))
+    if pol_mask is not None and len(sky.components) == 1:
+        raise ValueError("A polarization mask needs a map of I, Q and U, [3, npix].")
+    seen = np.ones_like(sky.seen)
+    for option, weights, column, rows in (
+        ("mask", mask, mask_column, slice(None if pol_mask is None else 1)),
+        ("pol_mask", pol_mask, pol_mask_column, slice(1, None)),
+    ):
+        if weights is not None:
+            how = {"column": column, "threshold": threshold, "option": option}
+            seen[rows] = read_mask(weights, sky.geometry, sky.components[rows], sky.form, **how)
+    sky = sky if seen.all() else sky.masked(seen)
     if variance is not None:
-        seen &= ~is_gap(_variance_maps(variance, values.shape))
-    seen[1:] = seen[1:].all(axis=0)
-    if (count := seen.sum(axis=1).min()) < MIN_SEEN_PIXELS:
+        sky = sky.weighted(read_ivar(variance, sky, columns=variance_columns, option="variance"))
+    if (count := sky.seen.sum(axis=1).min()) < MIN_SEEN_PIXELS:
         raise ValueError(
             f"The mask is empty or nearly so: it leaves {count} seen pixels, and a fill needs "
             f"{MIN_SEEN_PIXELS}. A mask is 1 where the sky was seen."
         )
-    if seen.all():
+    require_true_ordering(sky)
+    return sky
+
+
+def lattice(sky: SkyMap) -> Lattice:
+    """The pixels on which a map is filled: the whole sphere, or an image's rows and columns."""
+    geometry = sky.geometry
+    return Healpix(geometry.nside) if isinstance(geometry, Healpix) else lattice_of(geometry.shape)
+
+
+def require_supported(grid: Lattice) -> None:
+    if isinstance(grid, Healpix):
+        if not NSIDES[0] <= grid.nside <= NSIDES[1]:
+            raise ValueError(
+                f"A fill works on the whole sphere, at Nside {NSIDES[0]} to {NSIDES[1]}. This map "
+                f"has {grid}. Degrade it, or project it to an image."
+            )
+    elif not all(IMAGE_SIDES[0] <= side <= IMAGE_SIDES[1] for side in grid.shape):
         raise ValueError(
-            "Nothing is hidden, so there is nothing to fill. Give a mask that is 0 in the holes, "
-            "or mark them in the map with NaN or UNSEEN."
+            f"An image of {grid} is not supported. Each side needs {IMAGE_SIDES[0]} to "
+            f"{IMAGE_SIDES[1]} pixels."
         )
-    return Observed(grid, shape, np.where(seen, values, 0.0), seen)
 
 
-def noise_variance(observed: Observed, noise: float | None, variance: Any) -> np.ndarray | None:
-    """Return the stated variance of each pixel, which broadcasts to [fields, size]."""
-    if variance is not None:
+def patch_around(sky: SkyMap) -> Healpix | None:
+    """If a file lists only a small part of the sky, the cap that holds it and its holes."""
+    listed = sky.geometry
+    if not isinstance(listed, Healpix) or listed.listed is None:
+        return None
+    middle, radius = listed.cap_around(np.arange(listed.size))
+    cap = Healpix(listed.nside).near(middle, radius) if radius < _PATCH_RADIUS else None
+    return None if cap is None else Healpix(listed.nside, np.union1d(cap, listed.listed))
+
+
+def degraded(sky: SkyMap, coarse: Healpix) -> SkyMap:
+    """Average the seen pixels on a coarser sphere. A pixel with too few of them is hidden."""
+    fine = sky.geometry
+    assert isinstance(fine, Healpix)
+    share = np.array([coarse.average(row, fine) for row in sky.seen])
+    total = np.array([coarse.average(row, fine) for row in sky.values[0]])
+    seen = share >= SEEN_SHARE
+    values = seen * total / np.maximum(share, SEEN_SHARE)
+    return replace(sky, geometry=coarse, values=values[None], seen=seen, ivar=None)
+
+
+def fitted_trend(grid: Lattice, values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Return the monopole and dipole, or the plane, that fits the seen pixels of a map best."""
+    trends = grid.trends()
+    known = trends[:, seen]
+    # On a small patch the trends are nearly degenerate. The cut-off keeps the fit bounded.
+    inverse = np.linalg.pinv(known @ known.T, rcond=1e-10, hermitian=True)
+    return inverse @ (known @ values[seen]) @ trends
+
+
+class Standardised(NamedTuple):
+    """A map as trend + scale × maps, so that no fill depends on its unit."""
+
+    maps: np.ndarray  # [fields, size]: of unit variance where seen, and 0 elsewhere
+    trend: np.ndarray  # [size], of the first field
+    scale: np.ndarray  # [fields, 1]; Q and U have the same
+
+    @classmethod
+    def of(cls, sky: SkyMap) -> "Standardised":
+        maps, seen = sky.values[0].copy(), sky.seen
+        trend = fitted_trend(lattice(sky), maps[0], seen[0])
+        maps[0] -= trend * seen[0]
+        scale = np.empty((len(maps), 1))
+        for group in field_groups(len(maps)):
+            scale[group] = np.sqrt(np.mean(maps[group][seen[group]] ** 2))
+        return cls(maps / np.where(scale > 0, scale, 1), trend, scale)
+
+
+def noise_variance(sky: SkyMap, noise: float | None) -> np.ndarray | None:
+    """Return the stated variance of each pixel, which broadcasts to [fields, size].
+
+    White noise Δ gives Δ² / Ω_pixel in T, and twice that in Q and U. Holes get a map's mean.
+    """
+    if sky.ivar is not None:
         if noise is not None:
-            raise ValueError("Give a noise level or a variance map, not both.")
-        maps = _variance_maps(variance, observed.values.shape)
-        if (maps[observed.seen] <= 0).any():
-            raise ValueError("The variance must be positive in every seen pixel.")
-        typical = np.mean(maps, axis=1, where=observed.seen, keepdims=True)
-        return np.where(observed.seen, maps, typical)
+            raise ValueError("Give `noise` or `variance`, not both.")
+        variance = np.divide(1, sky.ivar, out=np.zeros(sky.seen.shape), where=sky.seen)
+        return np.where(sky.seen, variance, np.mean(variance, 1, where=sky.seen, keepdims=True))
     if noise is None:
         return None
+    if hasattr(noise, "unit"):
+        noise = number_in("uK arcmin", noise, "noise") / microkelvin_per(sky.unit or "uK")
     if not 0 <= noise < np.inf:
-        raise ValueError(f"The noise must be zero or positive, not {noise}.")
-    assert isinstance(observed.grid, Sphere)
-    polarization_factor = np.array([[1.0], [2.0], [2.0]])[: len(observed.values)]
-    return (noise / observed.grid.pixel_arcmin) ** 2 * polarization_factor
+        raise ValueError(f"`noise` must be zero or positive, not {noise}.")
+    assert isinstance(sky.geometry, Healpix)
+    polarization_factor = np.array([[1.0], [2.0], [2.0]])[: len(sky.components)]
+    return (noise / sky.geometry.pixel_arcmin) ** 2 * polarization_factor
 
 
-def signal_spectra(observed: Observed, cl: Any, beam: float | None) -> np.ndarray | None:
-    """Return the stated spectra with the beam applied, [fields, fields, ℓ]."""
-    if beam is not None and not 0 <= beam < np.inf:
-        raise ValueError(f"The beam must be a FWHM in arcmin, zero or positive, not {beam}.")
+def signal_spectra(sky: SkyMap, cl: Any, beam: Any) -> np.ndarray | None:
+    """Return the stated spectra times their beams, b_ℓ^X b_ℓ^Y C_ℓ^XY, [fields, fields, ℓ]."""
     if cl is None:
         return None
-    sphere, fields = observed.grid, len(observed.values)
-    assert isinstance(sphere, Sphere)
-    if not isinstance(cl, Mapping):
-        rows = np.atleast_2d(_real_array(cl, "spectrum"))
-        if rows.ndim > 2 or len(rows) not in (1, 4, 6):
-            raise ValueError(
-                f"cl has shape {rows.shape}. Give TT as [ℓ], or TT, EE, BB, TE as [4, ℓ]."
-            )
-        cl = dict(zip(_SPECTRUM_PLACES, rows, strict=False))
-    named = {name.lower(): spectrum for name, spectrum in cl.items()}
+    sphere, fields = sky.geometry, len(sky.components)
+    assert isinstance(sphere, Healpix)
+    named = read_cmb_spectra(cl, sky.unit)
     spectra = np.zeros((fields, fields, sphere.lmax + 1))
     for name, (row, column) in list(_SPECTRUM_PLACES.items())[: 1 if fields == 1 else 4]:
         if name not in named:
             raise ValueError(f"The spectra lack {name.upper()}. I, Q, U need TT, EE, BB and TE.")
-        spectrum = _real_array(named[name], "spectrum")[2 : sphere.lmax + 1]
+        spectrum = named[name][2 : sphere.lmax + 1]
         if len(spectrum) < 2 * sphere.nside - 1:
             raise ValueError(
                 f"The spectrum ends at ℓ = {len(spectrum) + 1}, and {sphere} has modes up to "
                 f"{sphere.lmax}. Extend it, or give none, and it is estimated."
             )
-        if not np.isfinite(spectrum).all() or (row == column and (spectrum < 0).any()):
-            raise ValueError(f"The {name.upper()} spectrum has negative or non-finite values.")
+        if row == column and (spectrum < 0).any():
+            raise ValueError(f"The {name.upper()} spectrum has negative values.")
         spectra[[row, column], [column, row], 2 : len(spectrum) + 2] = spectrum
     if fields > 1 and (spectra[0, 1] ** 2 > 1.0001 * spectra[0, 0] * spectra[1, 1]).any():
         raise ValueError("TE² exceeds TT × EE. The order of the spectra is TT, EE, BB, TE.")
-    beams = np.array([gaussian_beam(beam or 0, sphere.lmax, spin) for spin in (0, 2, 2)[:fields]])
+    beams = _beams(beam, sphere, fields)
     return spectra * beams * beams[:, None]
 
 
-def _real_array(values: Any, name: str) -> np.ndarray:
-    array = np.ma.asarray(values)
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"The {name} must be an array of real numbers, not of {array.dtype}.")
-    return np.ma.filled(array.astype(float, copy=False), np.nan)
-
-
-def _map_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    if len(shape) != 2 or not is_healpix_stack(shape):
-        return shape
-    if shape[0] not in (1, 3):
-        raise ValueError(
-            f"The map has shape {shape}. Give one sky at a time: T as [npix], or I, Q, U as "
-            "[3, npix]."
-        )
-    return shape[1:]
-
-
-def _seen(mask: Any, grid: Grid, fields: int, threshold: float) -> np.ndarray:
-    """Return rows for T, Q and U from a mask of one row, of T and P, or of T, Q and U."""
-    weights = _real_array(mask, "mask")
-    rows = weights.shape[: weights.ndim - len(grid.shape)]
-    if weights.shape[len(rows) :] != grid.shape or rows not in [(), (1,), (2,), (3,)][: fields + 1]:
-        raise ValueError(
-            f"The mask has shape {weights.shape}, and the map's pixels have {grid.shape}. They "
-            "must match."
-        )
-    seen = check_mask(weights).reshape(-1, grid.size) > threshold
-    return seen[[0, min(1, len(seen) - 1), -1]]
-
-
-def _variance_maps(variance: Any, shape: tuple[int, ...]) -> np.ndarray:
-    maps = np.atleast_2d(_real_array(variance, "variance"))
-    if maps.shape not in (shape, (1, shape[1])):
-        raise ValueError(f"The variance has shape {np.shape(variance)}, and the map has {shape}.")
-    return maps if maps.shape == shape else maps * np.array([[1.0], [2.0], [2.0]])
+def _beams(beam: Any, sphere: Healpix, fields: int) -> np.ndarray:
+    """b_ℓ of T, or of T, E and B."""
+    if beam is None or is_number(beam):
+        width = 0.0 if beam is None else number_in("arcmin", beam, "beam")
+        if not 0 <= width < np.inf:
+            raise ValueError(f"`beam` must be a FWHM in arcmin, zero or positive, not {beam}.")
+        return np.array([spherical_beam(width, sphere.lmax, spin) for spin in (0, 2, 2)[:fields]])
+    curves = read_beams(beam, ("tt", "ee", "ee")[:fields], reach=2 * sphere.nside)
+    return np.array([curve(np.arange(sphere.lmax + 1)) for curve in curves])

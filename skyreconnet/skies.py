@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from resunet_cmb.common.cosmology import Cosmology, run_camb
-from resunet_cmb.common.datasets import Header
+from resunet_cmb.common.geometry import Healpix
+from resunet_cmb.common.geometry.harmonics import harmonics
+from resunet_cmb.common.instrument import spherical_beam
+from resunet_cmb.common.io.datasets import Header
 from resunet_cmb.common.outputs import PathLike
-from skyreconnet.grids import Sphere
-from skyreconnet.harmonics import gaussian_beam, harmonics
+from resunet_cmb.common.theory import Cosmology, run_camb
 
 PLANCK_2018 = Cosmology(H0=67.37, ombh2=0.02233, omch2=0.1198, ns=0.9652, tau=0.054, As=2.105e-9)
 ERRORS = {"H0": 0.54, "ombh2": 0.00015, "omch2": 0.0012, "ns": 0.0042, "tau": 0.0074, "As": 3e-11}
@@ -19,38 +20,44 @@ ERRORS = {"H0": 0.54, "ombh2": 0.00015, "omch2": 0.0012, "ns": 0.0042, "tau": 0.
 EXPANSION_TABLE = Path(__file__).parent / "tables" / "log_tt_expansion.npz"
 EXPANSION_LMAX = 3100
 
+# The range that real maps span, for training.
+_MATCHED_BEAM, _ANY_BEAM, _MATCHED_SHARE = (0.8, 1.25), (0, 3), 0.6  # FWHM in pixels
+_LEAST_NOISE, _MOST_NOISES = 0.7, (6, 30)  # µK in a pixel; half the skies stop at each
+_AVERAGED_SHARE = 0.25
+
 TRAINING, VALIDATION, TEST, MASKS, ORDER, DATASET = range(1, 7)
 """Random streams. No sky of one is ever drawn in another, whatever the seeds."""
 
 
 @dataclass(frozen=True)
-class Observation:
+class Viewing:
     """How a sky is seen. The defaults are the paper's at Nside 64."""
 
-    beam_pixels: float = 0.92 * 60 / Sphere(64).pixel_arcmin  # FWHM over the pixel's side
+    beam_pixels: float = 0.92 * 60 / Healpix(64).pixel_arcmin  # FWHM over the pixel's side
     pixel_noise: float = 0.0  # µK in each pixel
     averaged: bool = False  # pixels average a finer map, which aliases power into them
     shrink: int = 1  # a miniature: its pixels have the statistics of this many times its Nside
 
-    def beam(self, sphere: Sphere) -> float:
+    def beam(self, sphere: Healpix) -> float:
         """FWHM in arcmin."""
         return self.beam_pixels * sphere.pixel_arcmin
 
-    def noise(self, sphere: Sphere) -> float:
+    def noise(self, sphere: Healpix) -> float:
         """In µK-arcmin."""
         return self.pixel_noise * sphere.pixel_arcmin
 
 
-PAPER_OBSERVATION = Observation()
-TEST_OBSERVATION = Observation(pixel_noise=3.0)
+PAPER_VIEWING = Viewing()
+TEST_VIEWING = Viewing(pixel_noise=3.0)
 
 
-def varied_observation(rng: np.random.Generator, shrink: int = 1) -> Observation:
+def varied_viewing(rng: np.random.Generator, shrink: int = 1) -> Viewing:
     """Draw from the range that real maps at a given Nside span."""
-    return Observation(
-        beam_pixels=rng.choice([rng.uniform(0.8, 1.25), rng.uniform(0, 3)], p=[0.6, 0.4]),
-        pixel_noise=np.exp(rng.uniform(np.log(0.7), np.log(rng.choice([6, 30])))),
-        averaged=rng.random() < 0.25,
+    beams = rng.uniform(*_MATCHED_BEAM), rng.uniform(*_ANY_BEAM)
+    return Viewing(
+        beam_pixels=rng.choice(beams, p=[_MATCHED_SHARE, 1 - _MATCHED_SHARE]),
+        pixel_noise=np.exp(rng.uniform(np.log(_LEAST_NOISE), np.log(rng.choice(_MOST_NOISES)))),
+        averaged=rng.random() < _AVERAGED_SHARE,
         shrink=shrink,
     )
 
@@ -63,7 +70,10 @@ def cosmology_at(offsets: np.ndarray) -> Cosmology:
 
 
 def temperature_spectrum(offsets: np.ndarray, lmax: int) -> np.ndarray:
-    """Return lensed C_ℓ in µK² for `cosmology_at(offsets)`, from an expansion of log C_ℓ."""
+    """Return lensed C_ℓ in µK² for `cosmology_at(offsets)`, for ℓ = 0 to lmax.
+
+    ln C_ℓ is expanded to second order in each offset, without cross terms.
+    """
     if lmax > EXPANSION_LMAX:
         raise ValueError(f"Simulated skies end at ℓ = {EXPANSION_LMAX}. Use a smaller Nside.")
     centre, slopes, curvatures = _expansion()
@@ -72,45 +82,48 @@ def temperature_spectrum(offsets: np.ndarray, lmax: int) -> np.ndarray:
 
 
 def simulate_sky(
-    sphere: Sphere, observation: Observation, rng: np.random.Generator
+    sphere: Healpix, viewing: Viewing, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return a RING map, and the C_ℓ of its cosmology before the beam, to 3 Nside - 1."""
-    fine = Sphere(2 * sphere.nside) if observation.averaged else sphere
-    shrink = observation.shrink
+    """Return a RING map in µK, and the C_ℓ of its cosmology before the beam, to 3 Nside - 1.
+
+    The map is Σ b_ℓ a_ℓm Y_ℓm + noise. A miniature, s times coarser, has the spectrum s² C_sℓ.
+    """
+    fine = Healpix(2 * sphere.nside) if viewing.averaged else sphere
+    shrink = viewing.shrink
     spectrum = temperature_spectrum(rng.standard_normal(len(ERRORS)), shrink * fine.lmax)
     spectrum = spectrum[::shrink] * shrink**2
-    smoothed = spectrum * gaussian_beam(observation.beam(sphere), fine.lmax) ** 2
+    smoothed = spectrum * spherical_beam(viewing.beam(sphere), fine.lmax) ** 2
     transform = harmonics(fine)
     sky = transform.synthesis(transform.draw(smoothed[None, None], rng))[0]
-    if observation.averaged:
-        sky = sky[_children(sphere)].mean(axis=0)
-    noise = observation.pixel_noise * rng.standard_normal(sphere.size)
+    if viewing.averaged:
+        sky = sphere.average(sky, fine)
+    noise = viewing.pixel_noise * rng.standard_normal(sphere.size)
     return sky + noise, spectrum[: sphere.lmax + 1]
 
 
 def numbered_sky(
-    sphere: Sphere,
-    observation: Observation | Callable[[np.random.Generator], Observation],
+    sphere: Healpix,
+    viewing: Viewing | Callable[[np.random.Generator], Viewing],
     seed: int,
     stream: int,
     index: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return what `simulate_sky` does, for one place in one endless stream of skies."""
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, index)))
-    return simulate_sky(sphere, observation(rng) if callable(observation) else observation, rng)
+    return simulate_sky(sphere, viewing(rng) if callable(viewing) else viewing, rng)
 
 
 def dataset_recipe(
     *, nside: int, count: int, seed: int
 ) -> tuple[Header, Callable[[int], dict[str, np.ndarray]]]:
     """Return what `write_dataset` needs for the paper's skies: RING, noiseless, one-pixel beam."""
-    sphere = Sphere(nside)
+    sphere = Healpix(nside)
     temperature_spectrum(np.zeros(len(ERRORS)), sphere.lmax)  # refuses too large an Nside now
     settings = {
         "nside": nside,
         "ordering": "RING",
-        "beam": PAPER_OBSERVATION.beam(sphere),
-        "noise": PAPER_OBSERVATION.noise(sphere),
+        "beam": PAPER_VIEWING.beam(sphere),
+        "noise": PAPER_VIEWING.noise(sphere),
         "cosmology": asdict(PLANCK_2018),
         "cosmology_errors": ERRORS,
     }
@@ -119,7 +132,7 @@ def dataset_recipe(
 
 
 def _dataset_example(nside: int, seed: int, index: int) -> dict[str, np.ndarray]:
-    return {"t": numbered_sky(Sphere(nside), PAPER_OBSERVATION, seed, DATASET, index)[0]}
+    return {"t": numbered_sky(Healpix(nside), PAPER_VIEWING, seed, DATASET, index)[0]}
 
 
 def write_expansion(path: PathLike = EXPANSION_TABLE) -> None:
@@ -147,9 +160,3 @@ def write_expansion(path: PathLike = EXPANSION_TABLE) -> None:
 def _expansion() -> list[np.ndarray]:
     with np.load(EXPANSION_TABLE) as table:
         return [table[name].astype(float) for name in ("centre", "slopes", "curvatures")]
-
-
-@cache
-def _children(sphere: Sphere) -> np.ndarray:
-    nested = 4 * sphere.tree_keys(np.arange(sphere.size)) + np.arange(4)[:, None]
-    return Sphere(2 * sphere.nside).healpix.nest2ring(nested)

@@ -5,20 +5,20 @@ from itertools import pairwise
 import numpy as np
 from scipy import fft
 
-from skyreconnet.exact.image_model import Rings, edge_taper
-from skyreconnet.grids import Grid, Sphere
-from skyreconnet.harmonics import full_sky_spectra
+from resunet_cmb.common.geometry import Healpix, Lattice
+from resunet_cmb.common.geometry.harmonics import full_sky_spectra
+from skyreconnet.gaussian.image_model import Rings, edge_taper
 
 _BAND_EDGES = np.array([10, 30, 60, 100, 129])  # at Nside 64; they scale with the resolution
 
 
-def auto_spectra(grid: Grid, maps: np.ndarray) -> np.ndarray:
+def auto_spectra(grid: Lattice, maps: np.ndarray) -> np.ndarray:
     """Return [fields, ℓ] to 2 Nside, or for an image [1, waves across it] to the Nyquist limit."""
-    if isinstance(grid, Sphere):
+    if isinstance(grid, Healpix):
         return np.diagonal(full_sky_spectra(grid, maps.reshape(-1, grid.size))).T
     weights = edge_taper(grid)
     modes = fft.rfft2((maps.reshape(grid.shape) - maps.mean()) * weights)
-    power = Rings((grid.height, grid.width)).mean(np.abs(modes) ** 2) / np.sum(weights**2)
+    power = Rings(grid.shape).mean(np.abs(modes) ** 2) / np.sum(weights**2)
     return power[None, : max(grid.shape) // 2 + 1]
 
 

@@ -3,10 +3,10 @@ import sys
 
 import numpy as np
 
-from resunet_cmb.common.flat_sky import Grid
-from resunet_cmb.scoring import Scores
+from resunet_cmb.common.geometry import Flat
+from resunet_cmb.evaluation.scoring import Scores
 
-GRID = Grid()
+GRID = Flat()
 
 
 def run_python(*arguments, **options):

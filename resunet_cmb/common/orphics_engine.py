@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from resunet_cmb.common.experiment import Experiment
-from resunet_cmb.common.flat_simulation import without_shift
-from resunet_cmb.common.flat_sky import Grid
+from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.operators import rotate, screen, without_shift
 
 SPLINE_ORDER = 5
 
@@ -12,7 +12,7 @@ SPLINE_ORDER = 5
 class OrphicsEngine:
     """Takes the same random fields as `FourierEngine`, because orphics reseeds NumPy to draw."""
 
-    def __init__(self, box: Grid, patch: Grid, experiment: Experiment) -> None:
+    def __init__(self, box: Flat, patch: Flat, experiment: Experiment) -> None:
         from pixell import enmap
 
         try:
@@ -40,10 +40,10 @@ class OrphicsEngine:
         eb = enmap.enmap([e, 0 * e if primordial_b is None else primordial_b], self.wcs)
         # pixell measures angles from the y axis, and a bare array from the x axis.
         q, u = -enmap.harm2map(enmap.fft(eb), spin=2, iau=False)
-        polarization = (q + 1j * u) * np.exp(2j * alpha - tau)
+        polarization = screen(rotate(q + 1j * u, alpha), tau)
         with np.errstate(divide="ignore", invalid="ignore"):
             deflection = np.asarray(self.lensing.alpha_from_kappa(kappa)) / self.box.step
-        positions = np.indices(self.box.shape) + without_shift(deflection, self.patch)
+        positions = np.indices(self.box.shape) + without_shift(deflection, self.patch.shape)
         qu = np.array([polarization.real, polarization.imag])
         lensed = utils.interpol(
             qu, positions, mode="spline", order=SPLINE_ORDER, border="grid-wrap"

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.common.figure_files import BLACK, BLUE, GREEN, GREY, VERMILION
+from resunet_cmb.common.plotting import BLACK, BLUE, GREEN, GREY, VERMILION
 from resunet_cmb.evaluation.scored_skies import SYMBOLS, forecast_bands
 from resunet_cmb.evaluation.study import AMPLITUDES, CURVE_EDGES, Study
 

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from resunet_cmb.common.cosmology import Cosmology
-from resunet_cmb.common.spectra import CAMB_COLUMNS, Spectra
+from resunet_cmb.common.theory import CAMB_COLUMNS, Cosmology, Spectra
 from resunet_cmb.evaluation.scored_skies import Skies, band_rows
+from resunet_cmb.evaluation.scoring import BANDS, Measured
 from resunet_cmb.evaluation.study import Study
-from resunet_cmb.scoring import BANDS, Measured
 
 PARAMETERS = ("alpha_amplitude", *(field.name for field in fields(Cosmology)))
 _LOG_STEPS = {"alpha_amplitude": 0.3, "tau": 0.1, "ns": 0.02}

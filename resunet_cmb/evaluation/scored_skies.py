@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.flat_simulation import DISTORTIONS, FIELDS, Simulator, Sky, Stream
-from resunet_cmb.common.spectra import Spectra
+from resunet_cmb.common.flat_skies import DISTORTIONS, FIELDS, Simulator, Sky, Stream
+from resunet_cmb.common.theory import Spectra
 from resunet_cmb.common.workers import ordered_map, progress
-from resunet_cmb.patches import Estimator, Gains, Patch
-from resunet_cmb.quadratic.forecasts import forecast
-from resunet_cmb.scoring import BANDS, Measured, Scores
+from resunet_cmb.estimators.interface import Estimator, Gains, Patch
+from resunet_cmb.estimators.quadratic.forecasts import forecast
+from resunet_cmb.evaluation.scoring import BANDS, Measured, Scores
 
 _PAIRED_TAU_FROM = 1000
+_NOISE_DOMINATED = 2  # noise over signal
 SYMBOLS = {"alpha": "α", "kappa": "κ", "tau": "τ", "e": "E"}
 
 
@@ -52,7 +53,9 @@ class Scored(NamedTuple):
         """N_ℓ for curves from few skies: where noise dominates, it rests on paired skies' A_ℓ."""
         signal = self.unbiased.signal(name, edges).value
         paired = self.unbiased.power(name, edges).value - signal
-        return np.where(paired > 2 * signal, paired, self.unbiased.noise(name, edges).value)
+        return np.where(
+            paired > _NOISE_DOMINATED * signal, paired, self.unbiased.noise(name, edges).value
+        )
 
 
 def score(
@@ -128,14 +131,3 @@ def noise_rows(
             columns["quadratic_response"] = quadratic.biased.response(name, BANDS)
         rows += band_rows(name, columns)
     return rows
-
-
-def noise_table(rows: list[dict[str, Any]]) -> str:
-    lines = [f"{'':<2}{'L':>10}{'N_L':>11}{'plain':>11}{'iterated':>11}   N_L / iterated"]
-    lines += [
-        f"{SYMBOLS[row['field']]:<2}{row['l_min']:>5}–{row['l_max']:<4}{row['noise']:>11.2e}"
-        f"{row['plain']:>11.2e}{row['iterated']:>11.2e}   {row['noise'] / row['iterated']:.3g}"
-        f" ± {row['noise_error'] / row['iterated']:.2g}"
-        for row in rows
-    ]
-    return "\n".join(lines)

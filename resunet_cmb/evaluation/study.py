@@ -6,21 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from resunet_cmb.calibration import measure_gains
-from resunet_cmb.common.datasets import Dataset
-from resunet_cmb.common.experiment import Experiment
-from resunet_cmb.common.flat_simulation import DISTORTIONS, Simulator
-from resunet_cmb.common.spectra import (
+from resunet_cmb.common.flat_skies import DISTORTIONS, Simulator
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.io.datasets import Dataset
+from resunet_cmb.common.theory import (
     LOW_ALPHA_AMPLITUDE,
     PAPER_ALPHA_AMPLITUDE,
     Spectra,
     scale_invariant,
 )
+from resunet_cmb.estimators.gains import measure_gains
+from resunet_cmb.estimators.interface import Gains, Patch
+from resunet_cmb.estimators.quadratic.estimator import QuadraticEstimator
 from resunet_cmb.evaluation.scored_skies import Scored, Skies, score
+from resunet_cmb.evaluation.stored_skies import held_out, open_skies
 from resunet_cmb.models import Trained, choose_model
-from resunet_cmb.patches import Gains, Patch
-from resunet_cmb.quadratic.estimator import QuadraticEstimator
-from resunet_cmb.stored_skies import held_out, open_skies
 
 AMPLITUDES = (PAPER_ALPHA_AMPLITUDE, LOW_ALPHA_AMPLITUDE)
 CURVE_EDGES = (50, 130, 210, 310, 430, 570, 740, 950, 1200, 1500, 1900, 2400, 3000)
@@ -121,7 +121,7 @@ def open_study(
         raise ValueError(f"Errors need {_FEWEST_SKIES} or more skies.")
     trained, skies = choose_model(model, experiment), None
     if data is not None:
-        untapered = trained.record.preset == "guided"
+        untapered = not trained.record.architecture.tapers
         skies = open_skies(data, experiment, tuple(trained.record.gains), untapered=untapered)
         if skies.header.sky == "flat":
             periodic = skies.header.settings["periodic"]

@@ -1,6 +1,6 @@
 """The 7 figures of the ResUNet-CMB paper, from simulated skies and trained networks."""
 
-from resunet_cmb.common.figure_files import PaperFigure
+from resunet_cmb.common.plotting import PaperFigure
 from resunet_cmb.figures import architecture, results
 from resunet_cmb.figures.studies import study
 

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.common.figure_files import BLUE, GREEN, GREY, ORANGE, SKY, Numbers, literal
-from resunet_cmb.common.flat_simulation import FIELDS
+from resunet_cmb.common.flat_skies import FIELDS
+from resunet_cmb.common.graphs import depths, draw_graph, trace
+from resunet_cmb.common.plotting import GREEN, GREY, ORANGE, SKY, Numbers, literal
 from resunet_cmb.evaluation.scored_skies import SYMBOLS
 from resunet_cmb.figures.studies import Studies
 from resunet_cmb.models import open_model, shipped_model
@@ -27,7 +28,7 @@ _BRANCH_SPACING = 0.75
 def compute(studies: Studies) -> Numbers:
     import keras
 
-    from resunet_cmb.networks.paper import build_resunet
+    from resunet_cmb.estimators.paper import build_resunet
 
     given = {study.trained.record.preset: study.trained for study in studies.four}
     paper = given["paper"].model.get_layer("resunet") if "paper" in given else build_resunet()
@@ -48,31 +49,35 @@ def compute(studies: Studies) -> Numbers:
 
 def _graph(model: Any, source: str) -> dict[str, np.ndarray]:
     """Boxes for the convolutions and joins. Other layers only pass their input on."""
-    from keras import tree
+    graph = trace(model, lambda layer: layer.name if _box(layer, source) else None, passing=True)
+    kinds, labels = zip(
+        *(_box(layer, source) or () for (layer,) in graph.boxes.values()), strict=True
+    )
+    halvings = _halvings(model)
+    levels = [halvings[name] for name in graph.boxes]
+    arrays = {"kinds": kinds, "labels": labels, "levels": levels, "edges": graph.edges}
+    return {name: np.array(values) for name, values in arrays.items()}
 
-    boxes: list[tuple[str, str, int]] = []  # kind, label, halvings of the resolution
-    edges: list[tuple[int, int]] = []
-    reached: dict[str, tuple[int, int]] = {}
-    for layer in model.layers:
-        kind = type(layer).__name__
-        inputs = [reached[x._keras_history.operation.name] for x in tree.flatten(layer.input)]
-        level = inputs[0][1] if inputs else 0
-        level += (kind == "Conv2D" and layer.strides[0] == 2) - (
-            kind in ("UpSampling2D", "Conv2DTranspose")
-        )
-        label = {"Add": "+", "Concatenate": "c"}.get(kind)
-        if kind.startswith("Conv2D"):
-            kind, label = "block" if layer.kernel_size[0] > 1 else "shortcut", str(layer.filters)
-        elif not inputs or layer.name in FIELDS:
-            kind, label = "end", SYMBOLS.get(layer.name, source)
-        if label is None:
-            reached[layer.name] = inputs[0][0], level
-            continue
-        edges += [(box, len(boxes)) for box, _ in inputs]
-        reached[layer.name] = len(boxes), level
-        boxes.append((kind, label, level))
-    kinds, labels, levels = map(np.array, zip(*boxes, strict=True))
-    return {"kinds": kinds, "labels": labels, "levels": levels, "edges": np.array(edges)}
+
+def _box(layer: Any, source: str) -> tuple[str, str] | None:
+    """A layer's kind and label, if it is drawn."""
+    kind = type(layer).__name__
+    if kind.startswith("Conv2D"):
+        return "block" if layer.kernel_size[0] > 1 else "shortcut", str(layer.filters)
+    if kind == "InputLayer" or layer.name in FIELDS:
+        return "end", SYMBOLS.get(layer.name, source)
+    return {"Add": (kind, "+"), "Concatenate": (kind, "c")}.get(kind)
+
+
+def _halvings(model: Any) -> dict[str, int]:
+    """How often the resolution has been halved at each layer's output."""
+    graph = trace(model, lambda layer: layer.name, passing=False)
+    layers, levels = [layer for (layer,) in graph.boxes.values()], [0] * len(graph.boxes)
+    for start, end in graph.edges:
+        doubles = type(layers[end]).__name__ in ("UpSampling2D", "Conv2DTranspose")
+        halves = getattr(layers[end], "strides", (1,))[0] == 2
+        levels[end] = levels[start] + (-1 if doubles else halves)
+    return dict(zip(graph.boxes, levels, strict=True))
 
 
 def draw(figure: "Figure", numbers: Numbers) -> None:
@@ -89,9 +94,7 @@ def draw(figure: "Figure", numbers: Numbers) -> None:
 def _draw_graph(
     axes: "Axes", kinds: np.ndarray, labels: np.ndarray, levels: np.ndarray, edges: np.ndarray
 ) -> None:
-    x = np.zeros(len(kinds))
-    for start, end in edges:
-        x[end] = max(x[end], x[start] + 1)
+    x = depths(edges, len(kinds))
     y = -1.5 * levels
     # A 1 × 1 convolution beside the main path stands just before the sum that it feeds.
     for box in np.flatnonzero(kinds == "shortcut"):
@@ -101,32 +104,9 @@ def _draw_graph(
     for box in np.flatnonzero(kinds != "shortcut"):
         abreast = np.flatnonzero((x == x[box]) & (levels == levels[box]) & (kinds != "shortcut"))
         y[box] += _BRANCH_SPACING * ((len(abreast) - 1) / 2 - np.sum(abreast < box))
-    texts = [
-        axes.text(
-            at_x,
-            at_y,
-            label,
-            ha="center",
-            va="center",
-            fontsize=8,
-            bbox={"boxstyle": "round", "facecolor": _KINDS[kind][0], "edgecolor": GREY},
-        )
-        for at_x, at_y, kind, label in zip(x, y, kinds, labels, strict=True)
-    ]
-    for start, end in edges:
-        reach = x[end] - x[start]
-        bend = (-1 if kinds[end] != "shortcut" else 0.4) * min(1.4 / reach, 0.6) * (reach > 1)
-        arrow = {
-            "arrowstyle": "-|>",
-            "color": BLUE if reach > 1 else "black",
-            "linewidth": 0.7,
-            "connectionstyle": f"arc3,rad={bend}",
-            "patchA": texts[start].get_bbox_patch(),
-            "patchB": texts[end].get_bbox_patch(),
-        }
-        axes.annotate("", (x[end], y[end]), (x[start], y[start]), arrowprops=arrow)
+    colours = [_KINDS[kind][0] for kind in kinds]
+    sides = np.where(kinds[edges[:, 1]] == "shortcut", -0.4, 1)
+    draw_graph(axes, x, y, list(labels), colours, edges, sides=sides, fontsize=8)
     steps = np.arange(levels.max() + 1)
     axes.set_yticks(-1.5 * steps, [f"1/{2**n}" if n else "full" for n in steps])
-    axes.set(xlim=(-0.7, x.max() + 0.7), ylim=(y.min() - 0.5, y.max() + 0.6), xticks=[])
     axes.set_ylabel("resolution")
-    axes.spines[:].set_visible(False)

@@ -7,10 +7,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from resunet_cmb.common.figure_files import BLACK, BLUE, GREEN, ORANGE, VERMILION, Numbers, literal
+from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.plotting import (
+    BLACK,
+    BLUE,
+    FIELD_LABELS,
+    GREEN,
+    ORANGE,
+    VERMILION,
+    MapView,
+    Numbers,
+    literal,
+)
 from resunet_cmb.evaluation import curves
 from resunet_cmb.evaluation.curves import CENTRES, Curves
-from resunet_cmb.evaluation.pictures import LABELS, show_patch
 from resunet_cmb.evaluation.study import CURVE_EDGES, Study
 from resunet_cmb.figures.studies import Studies
 
@@ -32,9 +42,9 @@ def maps(studies: Studies) -> Numbers:
 def draw_maps(figure: "Figure", numbers: Numbers) -> None:
     figure.suptitle(literal(numbers["source"]))
     panels = figure.subplots(2, 1 + len(numbers["truth"]), sharex=True, sharey=True)
-    show = partial(
-        show_patch, pixel=numbers["pixel"], limit=np.percentile(abs(numbers["truth"]), 99.7)
-    )
+    view = MapView(Flat(numbers["truth"].shape[1:]), pixel=float(numbers["pixel"]))
+    limit = np.percentile(abs(numbers["truth"]), 99.7)
+    show = partial(view.show, limits=(-limit, limit))
     image = show(panels[0, 0], numbers["truth"][0])
     panels[0, 0].set(title="truth", xlabel="x [deg]", ylabel="y [deg]")
     panels[0, 0].tick_params(labelbottom=True)
@@ -45,7 +55,7 @@ def draw_maps(figure: "Figure", numbers: Numbers) -> None:
         show(lower, truth - estimate)
         upper.set_title(f"estimate, {experiment}")
         lower.set(title="truth − estimate", xlabel="x [deg]")
-    figure.colorbar(image, ax=panels, label=LABELS["alpha"], shrink=0.8)
+    figure.colorbar(image, ax=panels, label=FIELD_LABELS["alpha"], shrink=0.8)
 
 
 def biased(studies: Studies) -> Numbers:

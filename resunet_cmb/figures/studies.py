@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from resunet_cmb.common.experiment import PAPER_BEAMS, Experiment
-from resunet_cmb.common.spectra import ELL
+from resunet_cmb.common.instrument import PAPER_BEAMS, Experiment
+from resunet_cmb.common.theory import ELL
 from resunet_cmb.evaluation.study import Study, open_study
-from resunet_cmb.models import open_model
+from resunet_cmb.models import Trained, open_model
 
 DEFAULT_SKIES = 240
 PAPER_SKIES = 7000
@@ -23,12 +23,12 @@ class Studies:
     def three_outputs(self, four: Study) -> Study | None:
         """The user's, or the guided network with filters and skies that have no anisotropic α."""
         record = four.trained.record
-        if four.patch.experiment in self.three or record.preset == "paper":
+        if four.patch.experiment in self.three or record.architecture.tapers:
             return self.three.get(four.patch.experiment)
         # The stages still need the longest mode, to correct their first fit of a uniform angle.
         spectra = replace(record.spectra, alpha=record.spectra.alpha * (ELL <= _UNIFORM_LMAX))
         without = replace(record, spectra=spectra, periodic=False)
-        return replace(four, trained=four.trained.with_record(without))
+        return replace(four, trained=Trained(without, four.trained.model))
 
 
 def study(*, models: list[Path], count: int | None, full: bool, seed: int) -> Studies:

@@ -1,42 +1,26 @@
-"""Running an estimator over every piece of an observation, and blending the results."""
+"""An observation's pieces, checked against what was stated of it."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.spectra import Spectra
-from resunet_cmb.common.workers import ordered_map, progress
-from resunet_cmb.patches import Estimator, Gains, Patch
-from resunet_cmb.plausibility import measure_power, require_plausible
+from resunet_cmb.common.theory import Spectra
+from resunet_cmb.common.workers import ordered_map
+from resunet_cmb.estimators.plausibility import measure_power, require_plausible
 from resunet_cmb.survey.observation import Observation
-from resunet_cmb.survey.pieces import Pasted, Piece, lay_out
+from resunet_cmb.survey.pieces import Piece, lay_out
 
 _FEWEST_SEEN = 400  # pixels: less than a square degree holds nothing to measure
+_WELL_SEEN = 0.3  # the share of a piece that makes it fit to stand for the map
 _CHECKED_MAPS = 4  # of a batch in full; the others must have a like amplitude
-_SCALE_TOLERANCE = 1.2  # in power
-
-
-class Blended(NamedTuple):
-    fields: dict[str, np.ndarray]  # [map, pixel]
-    window: np.ndarray  # [pixel]
-    rotation: np.ndarray  # [map]
-    rotation_error: float
-
-
-class _Part(NamedTuple):
-    number: int
-    pasted: Pasted
-    area: float  # under the window, in steradians
-    alpha_integral: float
-    patch: Patch
+_BATCH_TOLERANCE = 4.0  # in power, between those others and the first
+_SCALE_TOLERANCE = 1.2  # in power, between the stated noise and the map's
 
 
 class Mosaic:
-    """An observation's pieces, checked against the noise that was stated for it."""
+    """Pieces are made when they are asked for, so that memory does not grow with the map."""
 
     def __init__(self, observation: Observation, spectra: Spectra) -> None:
         self.observation, self.spectra = observation, spectra
@@ -44,100 +28,44 @@ class Mosaic:
         if observation.ivar is not None:
             self._scale_noise_to_the_map()
         _require_alike(observation)
-        if not self.central.patch.seen.sum() >= _FEWEST_SEEN:
+        if not _is_usable(self.central):
             raise ValueError(
                 "Too little of this map is seen in one piece: it needs about a square degree."
             )
-        self._checked: Piece | None = None
-        self.cut(self.central, 0)
-        self._checked = self.central
-
-    @cached_property
-    def central(self) -> Piece:
-        """A piece from the middle of the layout with as much seen sky as any near it."""
-        middle = len(self._makers) // 2
-        order = sorted(range(len(self._makers)), key=lambda place: abs(place - middle))
-        best = self._makers[middle]()
-        for place in order[1:]:
-            if best.patch.seen.mean() > 0.3:
-                break
-            best = max(best, self._makers[place](), key=lambda piece: piece.patch.seen.sum())
-        return best
-
-    def pieces(self) -> Iterator[Piece]:
-        if len(self._makers) == 1:
-            return iter([self.central])
-        made = ordered_map(lambda make: make(), self._makers, threads=True)
-        return (piece for piece in made if piece.patch.seen.sum() >= _FEWEST_SEEN)
+        require_plausible(self.central.cut(0), self.central.patch, spectra)
 
     def __len__(self) -> int:
         return len(self._makers)
 
-    def cut(self, piece: Piece, number: int) -> np.ndarray:
+    @cached_property
+    def _central(self) -> tuple[int, Piece]:
+        middle = len(self) // 2
+        best = middle, self._makers[middle]()
+        for place in sorted(range(len(self)), key=lambda place: abs(place - middle))[1:]:
+            if best[1].patch.seen.mean() > _WELL_SEEN:
+                break
+            best = max(best, (place, self._makers[place]()), key=lambda p: p[1].patch.seen.sum())
+        return best
+
+    @property
+    def central(self) -> Piece:
+        """A piece from the middle of the layout with as much seen sky as any near it."""
+        return self._central[1]
+
+    def piece(self, place: int) -> Piece | None:
+        """None if too little of it is seen."""
+        piece = self.central if place == self._central[0] else self._makers[place]()
+        return piece if _is_usable(piece) else None
+
+    def pieces(self) -> Iterator[Piece]:
+        return filter(None, ordered_map(self.piece, range(len(self)), threads=True))
+
+    def checked_cut(self, piece: Piece, number: int) -> np.ndarray:
+        """Q and U of one map of the batch on a piece, if they can be the CMB as it was stated."""
         qu = piece.cut(number)
-        if number < _CHECKED_MAPS and (number or piece is not self._checked):
+        if number < _CHECKED_MAPS and (number or piece is not self.central):
             require_plausible(qu, piece.patch, self.spectra)
         return qu
-
-    def estimate(self, estimator: Estimator, gains: Callable[[Patch], Gains]) -> Blended:
-        count, size = self.observation.qu.shape[:2]
-        fields: dict[str, np.ndarray] = {}
-        window, total = np.zeros((2, size), np.float32)
-        integrals, area, variance = np.zeros(count), 0.0, 0.0
-        for part in self._parts(estimator, gains):
-            index, blend, found = part.pasted
-            if part.number == 0:
-                window[index] += blend * found["window"]
-                total[index] += blend
-                area += part.area
-                variance += part.area * estimator.rotation_noise(part.patch)
-            integrals[part.number] += part.alpha_integral
-            for name in found.keys() - {"window"}:
-                if name not in fields:
-                    fields[name] = np.zeros((count, size), np.float32)
-                fields[name][part.number, index] += blend * found[name]
-        if not area > 0:
-            raise ValueError(
-                "The seen pixels are too scattered to measure anything. Check the mask."
-            )
-        if not all(np.isfinite(maps.sum()) for maps in fields.values()):
-            raise ValueError("The estimate is not finite. Mask the map's brightest sources.")
-        total[total == 0] = 1
-        for maps in (window, *fields.values()):
-            maps /= total
-        return Blended(fields, window, integrals / area, math.sqrt(variance) / area)
-
-    def _parts(self, estimator: Estimator, gains: Callable[[Patch], Gains]) -> Iterator[_Part]:
-        """Threads share out the maps of a batch if there is one piece, and else the pieces."""
-        numbers = range(len(self.observation.qu))
-
-        def run(piece: Piece, numbers: range) -> list[_Part]:
-            patch, parts = piece.patch, []
-            if patch.seen.sum() < _FEWEST_SEEN:
-                return []
-            pixel_area = piece.owned() * np.float32(patch.grid.step**2)
-            for number in numbers:
-                estimate = estimator(self.cut(piece, number), patch).times(
-                    gains(patch), patch.grid.pixel
-                )
-                alpha = (
-                    estimate.unedged("alpha") * estimate.edge
-                    if "alpha" in estimate.fields
-                    else np.nan
-                )
-                sums = (float(np.sum(pixel_area * maps)) for maps in (estimate.window, alpha))
-                parts.append(_Part(number, piece.paste(estimate), next(sums), next(sums), patch))
-            return parts
-
-        if len(self) == 1:
-            gains(self.central.patch)
-            jobs = [numbers[n : n + 1] for n in numbers]
-            results = ordered_map(lambda some: run(self.central, some), jobs, threads=True)
-        else:
-            results = ordered_map(lambda make: run(make(), numbers), self._makers, threads=True)
-        total = len(self) if len(self) > 1 else len(numbers)
-        shown = progress(results, "Reconstructing", total) if total > 1 else results
-        return (part for parts in shown for part in parts)
 
     def _scale_noise_to_the_map(self) -> None:
         """ivar gives only the noise's pattern, and `noise` may be its level anywhere in the map."""
@@ -152,14 +80,20 @@ class Mosaic:
             scaled = observation.experiment.with_noise_times(round(measured.noise**0.5, 2))
             self.observation = replace(observation, experiment=scaled)
             self._makers = lay_out(self.observation)
-            del self.central
+            del self._central
+
+
+def _is_usable(piece: Piece) -> bool:
+    return int(np.count_nonzero(piece.patch.seen)) >= _FEWEST_SEEN
 
 
 def _require_alike(observation: Observation) -> None:
-    if len(observation.qu) > _CHECKED_MAPS:
-        power = np.einsum("nps,nps->n", observation.qu, observation.qu)
-        odd = np.flatnonzero(~((power[0] / 4 <= power) & (power <= 4 * power[0])))
-        if odd.size:
+    if observation.count > _CHECKED_MAPS:
+        values = observation.sky.values
+        power = np.einsum("nsp,nsp->n", values, values)
+        alike = (power[0] / _BATCH_TOLERANCE <= power) & (power <= _BATCH_TOLERANCE * power[0])
+        if not alike.all():
             raise ValueError(
-                f"Map {odd[0]} of the batch is far louder or fainter than map 0. Check its unit."
+                f"Map {alike.argmin()} of the batch is far louder or fainter than map 0. Check "
+                "its unit."
             )

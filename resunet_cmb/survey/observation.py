@@ -1,177 +1,177 @@
-"""Checking the maps and options that a user passed, and putting them in the package's own terms."""
+"""What a user says of a map and its instrument, checked and put in the package's own terms."""
 
 import math
-import numbers
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from resunet_cmb.common.curve_files import CurveSource, read_curve
-from resunet_cmb.common.experiment import Curve, Experiment, gaussian_beam
-from resunet_cmb.common.flat_sky import ARCMIN, PAPER_PIXEL
-from resunet_cmb.common.healpix_files import SEEN_ABOVE, check_mask, is_gap
-from resunet_cmb.common.image_files import matching_pixels
-from resunet_cmb.common.units import microkelvin_per
-from resunet_cmb.survey.pixels import FlatPixels, HealpixPixels, ImagePixels, Pixels
+from resunet_cmb.common.geometry import ARCMIN, PAPER_PIXEL, Flat, Healpix, WcsImage
+from resunet_cmb.common.instrument import Curve, Experiment, gaussian_beam
+from resunet_cmb.common.io.curves import CurveSource, read_beams, read_noise_spectrum, read_transfer
+from resunet_cmb.common.io.maps import Columns, read_polarization
+from resunet_cmb.common.io.ordering import require_true_ordering
+from resunet_cmb.common.io.weights import read_ivar, read_mask
+from resunet_cmb.common.notices import note
+from resunet_cmb.common.skymap import SkyMap
+from resunet_cmb.common.units import is_number, microkelvin_per, number_in
 
-_MOST_PIXELS = 2**31
+LEAST_OCTAVE = 1.5  # lmax over lmin
+_SHORTEST_SIDE = 8  # pixels
 _REFERENCE_ELL = 2000.0  # where a table is compared with a number
+_CREDIBLE_DEVIATION = (1.0, 200.0)  # µK in a pixel. The units lie further apart than these.
+_DEVIATION_PER_MEDIAN = 1.48  # of a Gaussian, over its median absolute deviation
 
 
 @dataclass(frozen=True)
 class Observation:
-    qu: np.ndarray  # [map, pixel, 2] in µK, and 0 where unseen
-    seen: np.ndarray  # [pixel]
-    ivar: np.ndarray | None  # [pixel], in any unit
-    pixels: Pixels
+    sky: SkyMap  # Q and U in µK
     experiment: Experiment
     nominal: Experiment  # the white noise and Gaussian beam by which a model is chosen
-    periodic: bool
-    pixel_window: bool
-    is_batch: bool
-    wcs: Any = None
+    periodic: bool = False
+    pixel_window: bool = False
+    working_pixel: float = PAPER_PIXEL  # arcmin: the side of the pixels that estimators get
 
-    def shaped(self, maps: np.ndarray) -> np.ndarray:
-        """Give [map, pixel] or [pixel] the shape and the coordinates of the input."""
-        batch = maps.shape[:-1] if self.is_batch else ()
-        maps = maps.reshape(*batch, *self.pixels.shape)
-        if self.wcs is None:
-            return maps
-        from pixell import enmap
+    @property
+    def count(self) -> int:
+        return len(self.sky.values)
 
-        return enmap.ndmap(maps, self.wcs)
+    @property
+    def is_batch(self) -> bool:
+        return bool(self.sky.form.leading)
+
+    @property
+    def seen(self) -> np.ndarray:
+        return self.sky.seen[0]
+
+    @cached_property
+    def ivar(self) -> np.ndarray | None:
+        """1 over the mean of the variances of Q and U, [pixel], in any unit."""
+        if self.sky.ivar is None:
+            return None
+        q, u = self.sky.ivar
+        share = np.divide(u, q + u, out=np.zeros_like(q), where=self.seen)
+        return 2 * q * share
+
+
+def observed_sky(
+    q: Any,
+    u: Any = None,
+    *,
+    pixel: float | None = None,
+    mask: Any = None,
+    ivar: Any = None,
+    unit: str | None = None,
+    convention: str | None = None,
+    nest: bool | None = None,
+    columns: Columns = None,
+    mask_column: Columns = None,
+    ivar_column: Columns = None,
+) -> SkyMap:
+    """Return Q and U in µK with their mask and weights. `reconstruct` explains the arguments."""
+    if (mask is None and mask_column is not None) or (ivar is None and ivar_column is not None):
+        raise ValueError("`mask_column` needs `mask`, and `ivar_column` needs `ivar`.")
+    unit = None if unit is None else str(unit)
+    sky = read_polarization(q, u, columns=columns, unit=unit, convention=convention, nest=nest)
+    if not isinstance(sky.geometry, Healpix) and min(sky.geometry.shape) < _SHORTEST_SIDE:
+        raise ValueError(f"Q and U need 8 × 8 pixels or more. Their shape is {sky.geometry.shape}.")
+    if mask is not None:
+        sky = sky.masked(read_mask(mask, sky.geometry, "QU", sky.form, column=mask_column))
+    if ivar is not None:
+        sky = sky.weighted(read_ivar(ivar, sky, columns=ivar_column, option="ivar"))
+    if not sky.seen.any():
+        raise ValueError("No pixel is seen. A mask is 1 where the sky was seen, and NaN is a gap.")
+    require_true_ordering(sky)
+    sky = _with_pixel(sky, pixel)
+    factor = microkelvin_per(sky.unit or (_evident_unit(sky) if sky.form.path else "uK"))
+    return replace(sky, values=sky.values if factor == 1 else sky.values * factor, unit="uK")
 
 
 def observe(
-    q: Any,
-    u: Any,
-    noise: float,
+    sky: SkyMap,
+    noise: float | None,
     beam: float | CurveSource | None = None,
     *,
-    pixel: float | None = None,
     periodic: bool = False,
-    mask: Any = None,
-    ivar: Any = None,
-    unit: str = "uK",
-    nest: bool = False,
     noise_spectrum: CurveSource | None = None,
     transfer: CurveSource | None = None,
     pixel_window: bool = False,
     lmin: float | None = None,
     lmax: float | None = None,
 ) -> Observation:
-    """See `resunet_cmb.reconstruct` for the arguments."""
-    experiment, nominal = _instrument(noise, beam, noise_spectrum, transfer)
+    """Add the instrument to a sky. `reconstruct` explains the arguments."""
     lmin, lmax = lmin or 0.0, math.inf if lmax is None else lmax
-    if not 0 <= 1.5 * lmin < lmax:
-        raise ValueError(f"lmax must be above 1.5 lmin, and lmin 0 or more, not {lmax} and {lmin}.")
-    wcs = getattr(q, "wcs", None)
-    q, u = (_numbers(maps, name, wcs, np.shape(q)) for name, maps in (("q", q), ("u", u)))
-    if q.shape != u.shape:
-        raise ValueError(f"q and u must have one shape, not {q.shape} and {u.shape}.")
-    pixels = _pixels(q.shape, wcs, pixel, nest)
-    size = math.prod(pixels.shape)
-    qu = np.empty((q.size // size, size, 2), np.float32)
-    seen = ~(is_gap(q) | is_gap(u)).reshape(-1, size).any(0)
-    if mask is not None:
-        weights = _per_pixel(mask, "mask", pixels, wcs)
-        seen &= check_mask(weights) > SEEN_ABOVE
-    if ivar is not None:
-        ivar = _per_pixel(ivar, "ivar", pixels, wcs)
-        if (ivar[seen] < 0).any():
-            raise ValueError("ivar is an inverse variance, and must not be negative.")
-        seen &= ivar > 0
-    if not seen.any():
-        raise ValueError("No pixel is seen. A mask is 1 where the sky was seen, and NaN is a gap.")
-    for part, maps in zip(np.moveaxis(qu, -1, 0), (q, u), strict=True):
-        part[...] = np.where(seen, maps.reshape(-1, size), 0) * microkelvin_per(unit)
-    experiment = replace(experiment, lmin=float(lmin), lmax=float(lmax))
-    is_batch = q.ndim > len(pixels.shape)
-    return Observation(
-        qu, seen, ivar, pixels, experiment, nominal, periodic, pixel_window, is_batch, wcs
-    )
-
-
-def _numbers(maps: Any, name: str, wcs: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Return real numbers on the pixels of q, with NaN where a masked array hides them."""
-    if np.ndim(maps) >= 2 and wcs is not None and getattr(maps, "wcs", wcs) is not wcs:
-        maps = matching_pixels(maps, maps.wcs, shape[-2:], wcs, name)
-    if np.ma.isMaskedArray(maps):
-        maps = np.ma.filled(maps.astype(float), np.nan)
-    maps = np.asarray(maps)
-    if maps.dtype.kind not in "fiub":
-        raise ValueError(f"{name} must hold real numbers, not {maps.dtype}.")
-    return maps if maps.dtype.kind == "f" else maps.astype(np.float32)
-
-
-def _per_pixel(weights: Any, name: str, pixels: Pixels, wcs: Any) -> np.ndarray:
-    weights = _numbers(weights, name, wcs, pixels.shape)
-    if weights.shape != pixels.shape:
-        raise ValueError(f"{name} must have one map's shape, {pixels.shape}, not {weights.shape}.")
-    return np.where(is_gap(weights), 0, weights).ravel()
-
-
-def _pixels(shape: tuple[int, ...], wcs: Any, pixel: float | None, nest: bool) -> Pixels:
-    nside = round(math.sqrt(shape[-1] / 12)) if shape else 0
-    is_healpix = nside >= 1 and 12 * nside**2 == shape[-1] and (len(shape) == 1 or nside >= 64)
-    if is_healpix and wcs is None and len(shape) <= 2 and 0 not in shape:
-        if nside & (nside - 1) and nest:
-            raise ValueError(f"A NESTED map's Nside is a power of two, not {nside}.")
-        pixels: Pixels = HealpixPixels(nside, nest)
-    elif len(shape) not in (2, 3) or min(shape) < 1 or min(shape[-2:]) < 8:
+    if not 0 <= LEAST_OCTAVE * lmin < lmax:
         raise ValueError(
-            f"q and u must be maps [y, x] of at least 8 × 8, batches [n, y, x] or HEALPix arrays. "
-            f"Their shape is {shape}."
+            f"`lmax` must be above {LEAST_OCTAVE} times `lmin`, and that 0 or more. They are "
+            f"{lmax} and {lmin}."
         )
+    noise = number_in("uK arcmin", noise, "noise")
+    tables = [] if transfer is None else [read_transfer(transfer)]
+    if beam is None or is_number(beam):
+        width = None if beam is None else number_in("arcmin", beam, "beam")
+        experiment = nominal = Experiment.of(noise, width)
     else:
-        flat = wcs is None
-        pixels = (
-            FlatPixels(shape[-2:], PAPER_PIXEL if pixel is None else pixel)
-            if flat
-            else ImagePixels(shape[-2:], wcs)
-        )
-    if math.prod(shape) > _MOST_PIXELS:
-        raise ValueError(f"Maps of shape {shape} exceed the limit of 2³¹ pixels. Split them.")
-    if pixel is not None and not isinstance(pixels, FlatPixels):
-        raise ValueError("pixel is for bare arrays. This map's coordinates give its own.")
-    return pixels
-
-
-def _instrument(
-    noise: float,
-    beam: float | CurveSource | None,
-    noise_spectrum: CurveSource | None,
-    transfer: CurveSource | None,
-) -> tuple[Experiment, Experiment]:
-    """Return the instrument, and the white, Gaussian one that is most like it."""
-    if not isinstance(noise, numbers.Real):
-        raise ValueError(f"noise must be Δ_T in µK-arcmin, not {noise!r}.")
-    tables = [] if transfer is None else [read_curve(transfer, "transfer function")]
-    if beam is None or isinstance(beam, numbers.Real):
-        experiment = nominal = Experiment.of(float(noise), None if beam is None else float(beam))
-    else:
-        tables.append(read_curve(beam, "beam"))  # type: ignore[arg-type]
-        loss = math.log(max(float(tables[-1](np.array(_REFERENCE_ELL))), 1e-30))
-        width = math.sqrt(max(loss / math.log(gaussian_beam(np.array(_REFERENCE_ELL), 1.0)), 0))
-        experiment, nominal = Experiment.of(noise, 0.0), Experiment.of(noise, round(width, 2))
-    for curve in tables:
-        if not 0.5 < max(curve.values) < 1.5:
-            raise ValueError(
-                f"A beam or transfer function peaks near 1, not at {max(curve.values):.3g}. "
-                "Normalise it."
-            )
+        tables += read_beams(beam)  # type: ignore[arg-type]
+        experiment, nominal = Experiment.of(noise, 0.0), Experiment.of(noise, _width(tables[-1]))
     if tables:
         ell = np.unique(np.concatenate([curve.ell for curve in tables]))
         product = Curve.of(ell, np.prod([curve(ell) for curve in tables], axis=0))
         experiment = replace(experiment, transfer_curve=product)
     if noise_spectrum is not None:
-        curve = read_curve(noise_spectrum, "noise spectrum")
-        level = math.sqrt(curve(np.array(_REFERENCE_ELL)) / 2) / ARCMIN
-        if not noise / 2 <= level <= 2 * noise:
-            raise ValueError(
-                f"At ℓ = 2000 the noise spectrum gives Δ_T = {level:.2g} µK-arcmin, and noise is "
-                f"{noise:g}. It must be plain C_ℓ of Q or U in µK², not divided by the beam."
-            )
-        experiment = replace(experiment, noise_curve=curve)
-    return experiment, nominal
+        experiment = replace(experiment, noise_curve=_noise_curve(noise_spectrum, noise))
+    experiment = replace(experiment, lmin=float(lmin), lmax=float(lmax))
+    return Observation(sky, experiment, nominal, periodic, pixel_window)
+
+
+def _with_pixel(sky: SkyMap, pixel: float | None) -> SkyMap:
+    """An image with no sky coordinates is a bare array, with pixels of the side given."""
+    geometry = sky.geometry
+    if isinstance(geometry, Healpix) or (
+        isinstance(geometry, WcsImage) and geometry.wcs.has_celestial
+    ):
+        if pixel is not None:
+            raise ValueError("`pixel` is for bare arrays. This map's coordinates give its own.")
+        return sky
+    if pixel is None and sky.form.path:
+        raise ValueError(
+            f"{sky.form.path} has no sky coordinates. Give `pixel`, the side in arcmin, to read "
+            "it as a bare array, whose polarization angles start from its x axis."
+        )
+    if pixel is None:
+        return sky
+    return replace(sky, geometry=Flat(geometry.shape, number_in("arcmin", pixel, "pixel")))
+
+
+def _evident_unit(sky: SkyMap) -> str:
+    q = sky.values[0, 0]
+    q = q[q != 0]
+    deviation = _DEVIATION_PER_MEDIAN * np.median(abs(q - np.median(q))) if q.size else 0.0
+    low, high = _CREDIBLE_DEVIATION
+    for unit in ("uK", "mK", "K"):
+        if low < deviation * microkelvin_per(unit) < high:
+            note(f"{sky.form.path} states no unit. Its amplitude fits only {unit}.")
+            return unit
+    raise ValueError(
+        f"{sky.form.path} states no unit, and its values fit none. Give `unit`: K, mK or uK."
+    )
+
+
+def _width(beam: Curve) -> float:
+    """The FWHM in arcmin of the Gaussian that equals this beam at the reference ℓ."""
+    ell = np.array(_REFERENCE_ELL)
+    loss = math.log(max(float(beam(ell)), 1e-30)) / math.log(gaussian_beam(ell, 1.0))
+    return round(math.sqrt(max(loss, 0)), 2)
+
+
+def _noise_curve(source: CurveSource, noise: float) -> Curve:
+    curve = read_noise_spectrum(source)
+    level = math.sqrt(curve(np.array(_REFERENCE_ELL)) / 2) / ARCMIN
+    if not noise / 2 <= level <= 2 * noise:
+        raise ValueError(
+            f"At ℓ = 2000 the noise spectrum gives Δ_T = {level:.2g} µK-arcmin, and `noise` is "
+            f"{noise:g}. It must be plain C_ℓ of Q or U in µK², not divided by the beam, under a "
+            "name such as N_EE. A bare EE means D_ℓ."
+        )
+    return curve

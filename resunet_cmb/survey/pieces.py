@@ -9,19 +9,20 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy import ndimage
 
-from resunet_cmb.common.experiment import Experiment
-from resunet_cmb.common.flat_simulation import remap
-from resunet_cmb.common.flat_sky import PAPER_PIXEL, Grid
-from resunet_cmb.networks.canvas import BORDER, MULTIPLE, Canvas
-from resunet_cmb.patches import Estimate, Patch
-from resunet_cmb.survey.observation import Observation
-from resunet_cmb.survey.pixels import SKY_RADIUS, unit_vectors
+from resunet_cmb.common.geometry import Flat, unit_vectors
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.operators import remap
+from resunet_cmb.estimators.interface import Estimate, Patch
+from resunet_cmb.survey.observation import LEAST_OCTAVE, Observation
 from resunet_cmb.survey.resampling import Resampler
 from resunet_cmb.survey.tiling import Tile, cover, from_plane
 
 _LARGEST_WHOLE = 512  # pixels on a side
 _SAMPLED_PIXELS = 400_000  # enough to find a map's outline and its median depth
+_BORDER = 16  # pixels about a tile, so that the fit to its pixels does not wrap around
 _LOWEST_BAND_LIMIT = 500
+_FILTER_PERCENTILE = 70  # of a patch's depth, for which its filters are made
+_LEVELS_PER_OCTAVE = 3  # of depth; patches with the same level share their filters
 _SHALLOWEST = 0.01  # of the median depth: noisier pixels count as unseen
 _LARGEST_OFFSET = 0.7  # µK: the CMB's own mean Q or U over a patch stays below this
 
@@ -52,25 +53,26 @@ class Piece(Protocol):
 
 def lay_out(observation: Observation) -> list[Callable[[], Piece]]:
     """Return what makes each piece, so that only those in use take memory."""
-    pixels, experiment = observation.pixels, observation.experiment
-    orientation = pixels.as_patch() if max(pixels.shape) <= _LARGEST_WHOLE else None
-    if orientation and not experiment.is_band_limited:
-        return [partial(Whole, observation, *orientation)]
+    geometry, experiment = observation.sky.geometry, observation.experiment
+    working = Flat(pixel=observation.working_pixel)
+    if max(geometry.shape) <= _LARGEST_WHOLE and not experiment.is_band_limited:
+        orientation = geometry.orientation(working.pixel)
+        if orientation:
+            return [partial(Whole, observation, *orientation)]
     sample = _sample(observation.seen)
-    sampled = pixels.band_limit(sample)
-    lmax = min(sampled, Grid().nyquist, experiment.lmax)
-    if lmax < _LOWEST_BAND_LIMIT or 1.5 * experiment.lmin > lmax:
+    sampled = geometry.band_limit(sample)
+    lmax = min(sampled, working.nyquist, experiment.lmax)
+    if lmax < _LOWEST_BAND_LIMIT or LEAST_OCTAVE * experiment.lmin > lmax:
         raise ValueError(
             f"This map reaches only ℓ = {lmax:.0f}. Reconstruction needs ℓ = {_LOWEST_BAND_LIMIT} "
-            "or more, and 1.5 lmin: pixels of 20′ or less, or Nside 256 or more."
+            "or more, and 1.5 times `lmin`: pixels of 20′ or less, or Nside 256 or more."
         )
-    areas = pixels.areas(sample)
+    areas = geometry.areas(sample) / working.step**2
     experiment = replace(_with_pixel_window(observation, np.nanmedian(areas)), lmax=round(lmax))
     typical = 1.0 if observation.ivar is None else np.nanmedian(observation.ivar[sample] / areas)
-    spacing = Grid().nyquist / sampled
     return [
-        partial(Projected, observation, tile, experiment, typical, spacing)
-        for tile in cover(pixels, sample)
+        partial(Projected, observation, tile, experiment, typical, working.nyquist / sampled)
+        for tile in cover(geometry, sample, working.pixel)
     ]
 
 
@@ -80,20 +82,20 @@ class Whole:
     def __init__(self, observation: Observation, y_step: int, x_step: int, sign: float) -> None:
         self._observation, self._sign = observation, np.float32(sign)
         self._mirror = np.s_[::y_step, ::x_step]
-        ny, nx = observation.pixels.shape
+        shape = observation.sky.geometry.shape
         depth = observation.seen.astype(np.float32)
         if observation.ivar is not None:
             depth = depth * observation.ivar / np.median(observation.ivar[observation.seen])
-        depth = np.where(depth > _SHALLOWEST, depth, 0).reshape(ny, nx)[self._mirror]
-        # To treat a map that wraps as if it were cut loses a little, but is still right.
-        periodic = observation.periodic and not (ny % MULTIPLE or nx % MULTIPLE)
-        self.patch = _patch(_with_pixel_window(observation, 1.0), depth, periodic)
+        depth = np.where(depth > _SHALLOWEST, depth, 0).reshape(shape)[self._mirror]
+        experiment = _with_pixel_window(observation, 1.0)
+        self.patch = _patch(experiment, depth, observation.working_pixel, observation.periodic)
 
     def cut(self, number: int) -> np.ndarray:
-        qu = self._observation.qu[number].reshape(*self.patch.grid.shape, 2)[self._mirror]
-        seen = self.patch.seen
-        offset = _offset(seen.ravel() @ qu.reshape(-1, 2) / np.float32(np.count_nonzero(seen)))
-        return (qu - offset if offset.any() else qu) * self._sign
+        qu, seen = self._observation.sky.values[number], self.patch.seen
+        weights = seen[self._mirror].ravel().astype(np.float32)
+        offset = _offset(qu @ weights / np.float32(np.count_nonzero(seen)))
+        qu = (qu - offset[:, None] if offset.any() else qu) * self._sign
+        return np.moveaxis(qu.reshape(2, *seen.shape), 0, -1)[self._mirror]
 
     def paste(self, estimate: Estimate) -> Pasted:
         fields = estimate.on_patch() | {"window": estimate.window}
@@ -103,7 +105,7 @@ class Whole:
         return np.ones(self.patch.grid.shape, bool)
 
     def directions(self) -> np.ndarray:
-        y, x = np.indices(self.patch.grid.shape) / SKY_RADIUS
+        y, x = np.indices(self.patch.grid.shape) * self.patch.grid.step
         return from_plane(y - y.mean(), x - x.mean())
 
 
@@ -118,17 +120,19 @@ class Projected:
         typical_depth: float,
         spacing: float,
     ) -> None:
-        self._observation, self._tile, pixels = observation, tile, observation.pixels
-        self._canvas = canvas = Canvas(Grid(tile.shape), periodic=False)
+        """`spacing` is the side of the map's pixels over that of the tile's."""
+        self._observation, self._tile, geometry = observation, tile, observation.sky.geometry
+        grid = Flat(tile.shape, observation.working_pixel)
+        self._inside = tuple(slice(_BORDER, _BORDER + side) for side in tile.shape)
         self.owned = tile.owned
         # Pixels just outside the tile keep its rim free of the fit's edge effects.
-        reach = np.array(tile.shape) / 2 + BORDER / 2
-        index = pixels.near(tile.axes[0], math.hypot(*reach))
+        reach = np.array(tile.shape) / 2 + _BORDER / 2
+        index = geometry.near(tile.axes[0], math.hypot(*reach) * grid.step)
         index = index[observation.seen[index]]
-        latitude, longitude = pixels.angles(index)
+        latitude, longitude = geometry.angles(index)
         vectors = unit_vectors(latitude, longitude)
         y, x, scale = tile.project(vectors)
-        points, areas = np.stack([y, x], axis=-1), pixels.areas(index)
+        points, areas = np.stack([y, x], axis=-1), geometry.areas(index) / grid.step**2
         from_middle = abs(points - (np.array(tile.shape) - 1) / 2)
         used = (from_middle < reach).all(1) & (areas > 0)
         variance = None
@@ -137,21 +141,21 @@ class Projected:
             used &= variance < 1 / _SHALLOWEST
             variance = variance[used]
         self._index, self._points = index[used], points[used].astype(np.float32)
-        self._on_tile = np.flatnonzero((from_middle[used] < reach - BORDER / 2).all(1))
+        self._on_tile = np.flatnonzero((from_middle[used] < reach - _BORDER / 2).all(1))
         spin = tile.spin(latitude[used], longitude[used], vectors[:, used])
-        self._spin = (pixels.basis_sign * spin).astype(np.complex64)
+        self._spin = (geometry.basis_sign * spin).astype(np.complex64)
         depth = np.zeros(tile.shape, np.float32)
         if used.any():
-            grid, areas = Grid(canvas.shape), (areas * scale**2)[used]
-            self._resampler = Resampler(grid, self._points + BORDER, areas, experiment)
-            depth = self._resampler.depth(variance, spacing)[canvas.inside]
-        self.patch = _patch(experiment, depth, periodic=False)
+            bordered, areas = grid.bordered(_BORDER), (areas * scale**2)[used]
+            self._resampler = Resampler(bordered, self._points + _BORDER, areas, experiment)
+            depth = self._resampler.depth(variance, spacing)[self._inside]
+        self.patch = _patch(experiment, depth, grid.pixel, periodic=False)
 
     def cut(self, number: int) -> np.ndarray:
-        values = self._observation.qu[number].view(np.complex64)[self._index, 0]
-        offset = _offset(np.array([values.real.mean(), values.imag.mean()]))
-        on_grid = self._resampler.to_grid((values - complex(*offset)) * self._spin)
-        return np.stack([on_grid.real, on_grid.imag], axis=-1)[self._canvas.inside]
+        qu = self._observation.sky.values[number].take(self._index, axis=1)
+        q, u = qu - _offset(qu.mean(axis=1, keepdims=True))
+        on_grid = self._resampler.to_grid((q + 1j * u) * self._spin)
+        return np.stack([on_grid.real, on_grid.imag], axis=-1)[self._inside]
 
     def paste(self, estimate: Estimate) -> Pasted:
         points = self._points[self._on_tile].T
@@ -178,27 +182,30 @@ class Projected:
 
     def directions(self) -> np.ndarray:
         vectors = self._tile.directions()
-        if self._tile.radius == SKY_RADIUS:
+        radius = self._observation.sky.geometry.radius
+        if radius == 1:
             return vectors
-        _, x, y = np.tensordot(self._tile.frame, vectors, 1) * self._tile.radius / SKY_RADIUS
+        # A flat map's huge sphere is shrunk to the sky's.
+        _, x, y = np.tensordot(self._tile.frame, vectors, 1) * radius
         return from_plane(y, x)
 
 
-def _patch(experiment: Experiment, depth: np.ndarray, periodic: bool) -> Patch:
+def _patch(experiment: Experiment, depth: np.ndarray, pixel: float, periodic: bool) -> Patch:
     """The filters take a level near the patch's deepest, from few enough levels to share them."""
-    grid = Grid((depth.shape[0], depth.shape[1]))
+    grid = Flat((depth.shape[0], depth.shape[1]), pixel)
     if depth.min() == depth.max() == 1:
         return Patch(experiment, grid, periodic)
-    deep = np.percentile(depth[depth > 0], 70) if depth.any() else 1.0
-    level = 2 ** (round(3 * math.log2(deep)) / 3)
+    deep = np.percentile(depth[depth > 0], _FILTER_PERCENTILE) if depth.any() else 1.0
+    level = 2 ** (round(_LEVELS_PER_OCTAVE * math.log2(deep)) / _LEVELS_PER_OCTAVE)
     depth = (depth / level).astype(np.float32)
     even = bool(np.all(abs(depth - 1) < 1e-3))
     return Patch(experiment.with_noise_times(level**-0.5), grid, periodic, None if even else depth)
 
 
 def _with_pixel_window(observation: Observation, area: float) -> Experiment:
-    side = round(math.sqrt(area) * PAPER_PIXEL, 3) if observation.pixel_window else 0.0
-    return replace(observation.experiment, pixel_side=side)
+    """`area` is that of the map's own pixels, in working pixels."""
+    side = round(math.sqrt(area) * observation.working_pixel, 3)
+    return replace(observation.experiment, pixel_side=side if observation.pixel_window else 0.0)
 
 
 def _offset(mean: np.ndarray) -> np.ndarray:

@@ -1,19 +1,29 @@
 """Moving maps between scattered pixels and a flat grid, by non-uniform FFTs.
 
 Interpolation would colour the noise, alias fine pixels and smear the edges of holes. So we fit a
-band-limited map to the pixels by least squares.
+band-limited map to the pixels by least squares. With S sampling its modes a at the points, W their
+areas and d their values,
+
+    (Sᴴ W S + N_ℓ / C_ℓ) a = Sᴴ W d,
+
+where the ratio of noise to signal makes the fit continue smoothly into the gaps.
 """
 
 import ducc0
 import numpy as np
 from scipy import fft
 
-from resunet_cmb.common.experiment import Experiment
-from resunet_cmb.common.flat_sky import ARCMIN, Grid
-from resunet_cmb.common.spectra import Spectra
+from resunet_cmb.common.geometry import ARCMIN, Flat
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.solver import conjugate_gradients
+from resunet_cmb.common.theory import Spectra
 
 _ACCURACY = 1e-4
-_ITERATIONS = 8
+# Only modes that lie inside wide gaps converge slowly, and the estimators discard those pixels.
+_ITERATIONS, _TOLERANCE = 8, 1e-6
+_WORST_ERROR = 0.2  # skies under the most ragged masks leave 0.03
+_NOISE_ELL = 2000.0  # where the noise is taken as white
+_MOST_PENALTY = 1e6
 _LEAST_NOISE = 2 * (0.4 * ARCMIN) ** 2  # µK²: keeps the fit well conditioned
 _LONGEST_MODE = 140.0  # longer ones get this one's prior
 _COVERED = 0.7  # the share of its surroundings that a grid pixel needs to count as seen
@@ -22,7 +32,7 @@ _BLUR = 0.7  # pixels, the coarser of the two kinds
 
 class Resampler:
     def __init__(
-        self, grid: Grid, points: np.ndarray, areas: np.ndarray, experiment: Experiment
+        self, grid: Flat, points: np.ndarray, areas: np.ndarray, experiment: Experiment
     ) -> None:
         """`points` is [n, (y, x)] and `areas` the sky that each stands for, in grid pixels."""
         self.grid, self.points, self.areas = grid, points, areas.astype(np.float32)
@@ -35,8 +45,9 @@ class Resampler:
         ell = np.maximum(grid.ell, _LONGEST_MODE)
         spectrum = Spectra.of().ee_lensed
         signal = np.interp(ell, np.arange(len(spectrum)), spectrum) * experiment.transfer(ell) ** 2
-        noise = max(float(experiment.noise_power(np.array(2000.0))), _LEAST_NOISE)
-        self._penalty = np.minimum(noise / (signal / 2 + 1e-30), 1e6).astype(np.float32)
+        noise = max(float(experiment.noise_power(np.array(_NOISE_ELL))), _LEAST_NOISE)
+        self._penalty = np.minimum(noise / (signal / 2 + 1e-30), _MOST_PENALTY).astype(np.float32)
+        self._preconditioner = 1 / (1 + self._penalty)
 
     def depth(self, variance: np.ndarray | None, spacing: float) -> np.ndarray:
         """1 over the local mean of the points' `variance`, and 0 where they leave a gap."""
@@ -51,17 +62,18 @@ class Resampler:
     def to_grid(self, values: np.ndarray) -> np.ndarray:
         """Return the complex map that has these values, filtered to the experiment's band."""
         data = self._to_modes(values * self.areas, self.grid.shape)
-        fit, residual = np.zeros_like(data), data
-        direction, earlier = np.zeros_like(data), np.inf
-        for _ in range(_ITERATIONS):
-            step = residual / (1 + self._penalty)
-            size = np.vdot(residual, step).real
-            if not size > 0:
-                break
-            direction, earlier = step + np.float32(size / earlier) * direction, size
-            image = self._through_points(direction) + self._penalty * direction
-            length = size / np.vdot(direction, image).real
-            fit, residual = fit + length * direction, residual - length * image
+        fit, residual, error, _ = conjugate_gradients(
+            lambda modes: self._through_points(modes) + self._penalty * modes,
+            data,
+            lambda modes: modes * self._preconditioner,
+            tolerance=_TOLERANCE,
+            max_iterations=_ITERATIONS,
+        )
+        if not error < _WORST_ERROR:
+            raise ValueError(
+                f"No smooth map fits a part of this one: {error:.0%} of it is left over. Check its "
+                "coordinates, and mask its brightest pixels."
+            )
         # The data where there are any, and the fit in the gaps: data + fit - fit at the points.
         filled = residual + (1 + self._penalty) * fit
         return fft.ifft2(filled * self._band, norm="forward")

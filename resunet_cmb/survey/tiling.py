@@ -1,6 +1,8 @@
 """Covering a map with overlapping tangent tiles.
 
 A tile is a stereographic projection. That is conformal, so it shears nothing and makes no B.
+A point at an angle θ from its middle lies 2 tan(θ/2) from it, where lengths grow by
+2 / (1 + cos θ).
 """
 
 import math
@@ -9,12 +11,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from resunet_cmb.common.flat_sky import cosine_ramp
-from resunet_cmb.survey.pixels import Pixels, unit_vectors
+from resunet_cmb.common.geometry import ARCMIN, Geometry, cosine_ramp, unit_vectors
 
 LARGEST_CELL = 400  # pixels: 15.6°, over which the scale changes by 1%
 _MARGIN = 24  # pixels by which a tile reaches into its neighbour's cell
 _UNTRUSTED = 8  # pixels at a tile's rim that a neighbour replaces
+_CENTRED = 0.2  # the length of the mean direction, above which a map has a middle
+_LEAST_BLEND = 1e-3
 _MULTIPLE = 16  # sides are rounded up to this, so that maps of like size share a compilation
 
 
@@ -23,7 +26,7 @@ class Tile:
     """A flat grid whose x runs along `axes[1]` and y along `axes[2]`, about the point `axes[0]`."""
 
     axes: np.ndarray  # [3, 3]
-    radius: float
+    radius: float  # of the sphere, in pixels
     frame: np.ndarray  # [3, 3]: turns vectors into the frame whose latitudes bound the cell
     cell: tuple[float, float, float, float]  # what it alone answers for: latitudes, longitudes
     shape: tuple[int, int] = (1, 1)
@@ -60,7 +63,7 @@ class Tile:
         along_y, along_x = (
             cosine_ramp((d - _UNTRUSTED) / (2 * (_MARGIN - _UNTRUSTED))) for d in rims
         )
-        return (along_y + 1e-3) * (along_x + 1e-3)
+        return (along_y + _LEAST_BLEND) * (along_x + _LEAST_BLEND)
 
 
 def from_plane(y: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -69,15 +72,19 @@ def from_plane(y: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.array([2 * shrink - 1, x * shrink, y * shrink])
 
 
-def cover(pixels: Pixels, seen: np.ndarray) -> list[Tile]:
-    """Lay rows of equal tiles over the pixels with these numbers, which may be a sample of them."""
-    vectors = unit_vectors(*pixels.angles(seen))
+def cover(geometry: Geometry, seen: np.ndarray, pixel: float) -> list[Tile]:
+    """Lay rows of equal tiles over the pixels with these numbers, which may be a sample of them.
+
+    The tiles have pixels of side `pixel` arcmin.
+    """
+    radius = geometry.radius / (pixel * ARCMIN)
+    vectors = unit_vectors(*geometry.angles(seen))
     vectors = vectors[:, np.isfinite(vectors).all(0)]
     mean = vectors.mean(1)
     # A map that circles the sky has no middle to put on the equator.
-    frame = axes_at(mean) if np.linalg.norm(mean) > 0.2 else np.eye(3)
+    frame = _axes(*_angles(mean)) if np.linalg.norm(mean) > _CENTRED else np.eye(3)
     latitude, longitude = _angles(frame @ vectors)
-    size = LARGEST_CELL / pixels.radius
+    size = LARGEST_CELL / radius
     rows = _split(latitude, size)
     found, reach = [], np.zeros(2)
     for bottom, top, row_middle in rows:
@@ -88,7 +95,7 @@ def cover(pixels: Pixels, seen: np.ndarray) -> list[Tile]:
         for left, right, middle in columns:
             inside = in_row[(left <= longitude[in_row]) & (longitude[in_row] < right)]
             if inside.size:
-                place = _axes(row_middle, middle) @ frame, pixels.radius, frame
+                place = _axes(row_middle, middle) @ frame, radius, frame
                 found.append((*place, (bottom, top, left, right)))
                 y, x, _ = Tile(*found[-1]).project(vectors[:, inside])
                 reach = np.maximum(reach, [abs(y).max(), abs(x).max()])
@@ -108,10 +115,6 @@ def _split(values: np.ndarray, size: float) -> list[tuple[float, float, float]]:
 def _angles(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     x, y, z = vectors
     return np.arctan2(z, np.hypot(x, y)), np.arctan2(y, x)
-
-
-def axes_at(vector: np.ndarray) -> np.ndarray:
-    return _axes(*_angles(vector))
 
 
 def _axes(latitude: np.ndarray | float, longitude: np.ndarray | float) -> np.ndarray:

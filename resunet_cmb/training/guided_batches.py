@@ -7,9 +7,7 @@ from itertools import count
 
 import numpy as np
 
-from resunet_cmb.common.experiment import PAPER_BEAMS, Experiment
-from resunet_cmb.common.fitting import Batch
-from resunet_cmb.common.flat_simulation import (
+from resunet_cmb.common.flat_skies import (
     FIELDS,
     Simulator,
     Sky,
@@ -18,22 +16,32 @@ from resunet_cmb.common.flat_simulation import (
     shared_simulator,
     sky_rng,
 )
-from resunet_cmb.common.flat_sky import Grid
-from resunet_cmb.common.spectra import Spectra
-from resunet_cmb.networks.canvas import Canvas
-from resunet_cmb.networks.guide import Guide, make_guide, table_index
+from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.instrument import PAPER_BEAMS, Experiment
+from resunet_cmb.common.learning.recipe import Batch
+from resunet_cmb.common.theory import Spectra
+from resunet_cmb.estimators.guided.canvas import Canvas
+from resunet_cmb.estimators.guided.guide import Guide, make_guide, table_index
 from resunet_cmb.training.plan import WIDEST_BEAM
 
 ROTATION_SCATTER = math.radians(0.4)
 NULL_FRACTION = 0.1
 _FIELD_WEIGHTS = {"alpha": 1.0, "kappa": 1.0, "tau": 0.5, "e": 0.1}
 _LEAST_RECOVERED = 0.1
+_HOLE_COUNTS = (2, 14)
+_SMALLEST_HOLE, _HOLE_RANGE = 1.5, 6  # a radius in pixels, and the largest over that
+_EDGE_REACH = (0.15, 0.5)  # of a survey's edge from the patch's middle, in sides
+_DEPTH_WAVENUMBER = 5  # its deviation, in radians across the patch
+_DEPTH_CONTRAST = (0.3, 1.0)  # the amplitude of that wave in log depth
+_LEVELS_PER_OCTAVE = 1.5  # of noise
 _KINDS = ("cut", "periodic", "cut", "holes", "cut", "holes and uneven")
 
 
 def experiments_between(lowest: float, highest: float) -> list[Experiment]:
     """Noise levels spread evenly in their logarithm, with assorted beams, and the paper's."""
-    levels = np.geomspace(lowest, highest, 2 + round(1.5 * math.log2(highest / lowest)))
+    levels = np.geomspace(
+        lowest, highest, 2 + round(_LEVELS_PER_OCTAVE * math.log2(highest / lowest))
+    )
     beams = (1.4, WIDEST_BEAM, 2.2, 3.5)
     spread = [Experiment(float(n), beams[i % len(beams)]) for i, n in enumerate(levels)]
     return spread + 2 * [Experiment.of(n) for n in PAPER_BEAMS if lowest <= n <= highest]
@@ -43,19 +51,20 @@ def random_holes(shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray
     """A mask with point-source holes and, half the time, a survey's slanted edge."""
     y, x = np.indices(shape)
     seen = np.ones(shape, bool)
-    for _ in range(rng.integers(2, 14)):
-        centre, radius = rng.uniform(0, shape), 1.5 * 6 ** rng.random() ** 2
+    for _ in range(rng.integers(*_HOLE_COUNTS)):
+        centre, radius = rng.uniform(0, shape), _SMALLEST_HOLE * _HOLE_RANGE ** rng.random() ** 2
         seen &= np.hypot(y - centre[0], x - centre[1]) > radius
     if rng.random() < 0.5:
-        angle, reach = rng.uniform(0, 2 * np.pi), rng.uniform(0.15, 0.5)
+        angle, reach = rng.uniform(0, 2 * np.pi), rng.uniform(*_EDGE_REACH)
         seen &= (y / shape[0] - 0.5) * np.sin(angle) + (x / shape[1] - 0.5) * np.cos(angle) < reach
     return seen
 
 
 def _random_depth(shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
     y, x = np.indices(shape) / max(shape)
-    wave = np.sin(rng.normal(0, 5) * y + rng.normal(0, 5) * x + rng.uniform(0, 2 * np.pi))
-    return np.minimum(np.exp(rng.uniform(0.3, 1.0) * (wave - 0.5)), 1)
+    along_y, along_x = rng.normal(0, _DEPTH_WAVENUMBER, 2)
+    wave = np.sin(along_y * y + along_x * x + rng.uniform(0, 2 * np.pi))
+    return np.minimum(np.exp(rng.uniform(*_DEPTH_CONTRAST) * (wave - 0.5)), 1)
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,7 @@ class GuidedBatches:
     spectra: Spectra
     stages: int
     seed: int
+    masks: Stream = Stream.MASKS  # of the holes, the depths and their extra noise
 
     def simulated(
         self, experiments: Sequence[Experiment], size: int, stream: Stream, first_step: int = 0
@@ -73,7 +83,7 @@ class GuidedBatches:
         """Endless fresh skies. Each batch has one experiment, and they take turns."""
         for step in count(first_step):
             turn, place = divmod(step, len(experiments))
-            order = sky_rng(self.seed, Stream.MASKS, turn).permutation(len(experiments))
+            order = sky_rng(self.seed, self.masks, turn).permutation(len(experiments))
             experiment = experiments[order[place]]
             examples = []
             for index in range(step * size, (step + 1) * size):
@@ -100,7 +110,7 @@ class GuidedBatches:
         if sky.q.shape != canvas.patch.shape:
             weights, truth = np.ones((*canvas.shape, 3), np.float32), truth[:, *canvas.inside]
         else:
-            rng = sky_rng(self.seed, Stream.MASKS, index)
+            rng = sky_rng(self.seed, self.masks, index)
             depth = random_holes(sky.q.shape, rng) if "holes" in kind else np.ones(sky.q.shape)
             if "uneven" in kind:
                 uneven = _random_depth(sky.q.shape, rng)
@@ -118,7 +128,7 @@ class GuidedBatches:
         return inputs, dict(zip(FIELDS, targets.swapaxes(0, 1), strict=True))
 
 
-def _importance(guide: Guide, grid: Grid) -> np.ndarray:
+def _importance(guide: Guide, grid: Flat) -> np.ndarray:
     """Weights 1 / ρ² on each field's modes, with which a change in the loss is one in log N_L."""
     recovered = np.concatenate([1 - guide.unknown[-1], np.ones_like(guide.unknown[-1, :1])])
     weights = np.array([[_FIELD_WEIGHTS[name]] for name in FIELDS])

@@ -1,85 +1,96 @@
 """How our guided network is trained."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import count, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
 import numpy as np
 
-from resunet_cmb.common.datasets.header import Example
-from resunet_cmb.common.fitting import Batch, Schedule
-from resunet_cmb.common.flat_simulation import FIELDS, Stream
-from resunet_cmb.common.flat_sky import Grid
-from resunet_cmb.networks.band_loss import BandLoss
-from resunet_cmb.networks.canvas import Canvas
-from resunet_cmb.networks.guided import GuidedModel, GuidedNetwork
-from resunet_cmb.stored_skies import as_skies
+from resunet_cmb.common.flat_skies import FIELDS, Stream
+from resunet_cmb.common.geometry import PAPER_PIXEL, Flat
+from resunet_cmb.common.io.datasets.header import Example
+from resunet_cmb.common.learning.recipe import Batch, Recipe, Schedule
+from resunet_cmb.estimators.guided.canvas import Canvas
+from resunet_cmb.evaluation.stored_skies import as_skies
 from resunet_cmb.training.guided_batches import GuidedBatches, experiments_between
 from resunet_cmb.training.plan import Plan
 
+if TYPE_CHECKING:
+    import keras
+
 _VALIDATION_SKIES = 24
 _QUIET = 0.6  # µK-arcmin. Below this the estimator needs more rounds and a finer spline.
+_SILENT = 0.15  # and below this, more rounds still
+
+_USUAL = Recipe(
+    {"stages": 6, "order": 1, "width": 16, "pixel": PAPER_PIXEL},
+    batch_size=2,  # on each device
+    learning_rate=0.02,
+    schedule=Schedule(epochs=8, steps_per_epoch=40, anneal=True),
+    adam={"beta_2": 0.99, "global_clipnorm": 1.0},
+    has_physics=True,
+)
+_RECIPES_FROM_NOISE = {
+    _QUIET: _USUAL,
+    _SILENT: _USUAL.changed(stages=12, order=2, learning_rate=0.012),
+    0.0: _USUAL.changed(stages=18, order=2, learning_rate=0.012),
+}
 
 
-class GuidedPreset:
+class GuidedLesson:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        noise = plan.noise_range[0] if plan.noise_range else plan.experiment.noise
-        self.quiet = noise < _QUIET
-        stages = plan.stages or (6 if not self.quiet else 12 if noise >= 0.15 else 18)
-        self.settings: dict[str, Any] = {
-            "stages": stages,
-            "order": 2 if self.quiet else 1,
-            "width": plan.width or 16,
-            "pixel": Grid().pixel,
-        }
-        self.batch_size = plan.batch_size or 2 * plan.devices.count * plan.devices.processes
-        self.schedule = Schedule(
-            plan.epochs or 8, plan.steps_per_epoch or 40, anneal=True, minutes=plan.minutes
-        )
-        self.batches = GuidedBatches(Canvas(Grid(), plan.periodic), plan.spectra, stages, plan.seed)
+        self.noise = plan.noise_range[0] if plan.noise_range else plan.experiment.noise
+        recipe = next(one for least, one in _RECIPES_FROM_NOISE.items() if self.noise >= least)
+        recipe = recipe.changed(batch_size=recipe.batch_size * plan.devices.replicas)
+        self.recipe = recipe.changed(stages=plan.stages, **plan.changes)
+        stages = self.recipe.architecture["stages"]
+        self.batches = GuidedBatches(Canvas(Flat(), plan.periodic), plan.spectra, stages, plan.seed)
         self.experiments = [plan.experiment]
         if plan.noise_range:
             self.experiments = experiments_between(*plan.noise_range)
 
-    def build(self) -> keras.Model:
-        network = GuidedNetwork(**self.settings)
-        if self.quiet:
+    def build(self) -> "keras.Model":
+        from resunet_cmb.estimators.guided.network import GuidedNetwork
+
+        network = GuidedNetwork(**self.recipe.architecture)
+        if self.noise < _QUIET:
             network.stages.start_cautiously()
         return network
 
-    def compile(self, network: keras.Model) -> None:
-        rate = self.plan.learning_rate or (0.012 if self.quiet else 0.02)
-        network.compile(
-            keras.optimizers.Adam(rate, beta_2=0.99, global_clipnorm=1.0),
-            loss={name: BandLoss(self.batches.canvas) for name in FIELDS},
-            jit_compile=self.plan.devices.jit_compile(on_cpu=True),
-        )
+    def loss(self) -> dict[str, Any]:
+        from resunet_cmb.estimators.guided.band_loss import BandLoss
+
+        return {name: BandLoss(self.batches.canvas) for name in FIELDS}
 
     def feed(self, first_step: int) -> Iterator[Batch]:
-        data, size = self.plan.data, self.batch_size
+        data, size = self.plan.data, self.recipe.batch_size
         if data is None:
             return self.batches.simulated(self.experiments, size, Stream.TRAINING, first_step)
         stream = data.batches("train", size, seed=self.plan.seed, first_step=first_step)
-        return map(self._stored, stream.as_numpy_iterator(), count(first_step))
+        stored = partial(self._stored, self.batches)
+        return map(stored, stream.as_numpy_iterator(), count(first_step))
 
     def validation(self) -> list[Batch]:
-        data, size = self.plan.data, self.batch_size
+        data, size = self.plan.data, self.recipe.batch_size
+        batches = replace(self.batches, masks=Stream.VALIDATION_MASKS)
         steps = max(-(-_VALIDATION_SKIES // size), len(self.experiments))
-        steps = min(steps, self.schedule.steps_per_epoch)
+        steps = min(steps, self.recipe.schedule.steps_per_epoch)
         if data is None:
-            return list(
-                islice(self.batches.simulated(self.experiments, size, Stream.VALIDATION), steps)
-            )
-        return list(map(self._stored, data.arrays("validation", size, seed=0), range(steps)))
+            return list(islice(batches.simulated(self.experiments, size, Stream.VALIDATION), steps))
+        stored = partial(self._stored, batches)
+        return list(map(stored, data.arrays("validation", size, seed=0), range(steps)))
 
-    def for_users(self, weights: list[np.ndarray]) -> keras.Model:
-        model = GuidedModel(self.settings)
+    def for_users(self, weights: list[np.ndarray]) -> "keras.Model":
+        from resunet_cmb.estimators.guided.estimator import GuidedModel
+
+        model = GuidedModel(self.recipe.architecture)
         model.network.set_weights(weights)
         model.set_experiment(self.plan.experiment, self.plan.spectra)
         return model
 
-    def _stored(self, batch: Example, step: int) -> Batch:
+    def _stored(self, batches: GuidedBatches, batch: Example, step: int) -> Batch:
         assert self.plan.data is not None
-        return self.batches.stored(as_skies(self.plan.data, batch), self.plan.experiment, step)
+        return batches.stored(as_skies(self.plan.data, batch), self.plan.experiment, step)

@@ -3,43 +3,46 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import keras
 import numpy as np
 
-from resunet_cmb.common.datasets import Dataset
-from resunet_cmb.common.datasets.header import Example
-from resunet_cmb.common.datasets.writing import make_examples
-from resunet_cmb.common.fitting import Batch, LazyBatches, Schedule
-from resunet_cmb.common.flat_simulation import Simulator, Stream, output_fields
-from resunet_cmb.common.flat_sky import Grid
-from resunet_cmb.networks.paper import Moments, build_resunet, in_physical_units
+from resunet_cmb.common.flat_skies import Simulator, Stream, output_fields
+from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.io.datasets import Dataset
+from resunet_cmb.common.io.datasets.header import Example
+from resunet_cmb.common.io.datasets.writing import make_examples
+from resunet_cmb.common.learning.recipe import Batch, LazyBatches, Recipe, Schedule
+from resunet_cmb.evaluation.stored_skies import as_skies
 from resunet_cmb.simulation import PAPER_NULL_FRACTION, dataset_recipe
-from resunet_cmb.stored_skies import as_skies
 from resunet_cmb.training.plan import Plan
 
+if TYPE_CHECKING:
+    import keras
+
 PAPER_SKIES = 70_000
+_RECIPE = Recipe({"outputs": 4, "width": 64}, 32, 0.25, Schedule(epochs=1000, steps_per_epoch=0))
+_TRAINING_PER_VALIDATION = 8
 _MOMENT_SKIES = 1000  # of the training split: they fix each deviation to about 1%
 
 
-class PaperPreset:
+class PaperLesson:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.fields = output_fields(plan.outputs or 4)
-        self.batch_size = plan.batch_size or 32
+        recipe = _RECIPE.changed(outputs=plan.outputs, **plan.changes)
+        self.fields = output_fields(recipe.architecture["outputs"])
+        self.batch_size = recipe.batch_size
         self.data = plan.data or self._simulated()
-        steps = plan.steps_per_epoch or max(len(self.data.split("train")) // self.batch_size, 1)
-        self.schedule = Schedule(plan.epochs or 1000, steps, minutes=plan.minutes)
+        whole_split = max(len(self.data.split("train")) // self.batch_size, 1)
+        self.recipe = recipe.changed(steps_per_epoch=plan.steps_per_epoch or whole_split)
 
-    def build(self) -> keras.Model:
-        return build_resunet(len(self.fields), self.plan.width or 64)
+    def build(self) -> "keras.Model":
+        from resunet_cmb.estimators.paper import build_resunet
 
-    def compile(self, network: keras.Model) -> None:
-        network.compile(
-            keras.optimizers.Adam(self.plan.learning_rate or 0.25),
-            loss=dict.fromkeys(self.fields, "mse"),
-            jit_compile=self.plan.devices.jit_compile(on_cpu=False),
-        )
+        return build_resunet(**self.recipe.architecture)
+
+    def loss(self) -> dict[str, str]:
+        return dict.fromkeys(self.fields, "mse")
 
     def feed(self, first_step: int) -> Iterator[Batch]:
         options = {"seed": self.plan.seed, "first_step": first_step}
@@ -51,7 +54,9 @@ class PaperPreset:
     def validation(self) -> Sequence[Batch]:
         """The whole split, or as large a share of it as an epoch is of the training split."""
         rows, size = self.data.split("validation"), self.batch_size
-        steps = min(len(rows) // size, self.schedule.steps_per_epoch // 8)
+        steps = min(
+            len(rows) // size, self.recipe.schedule.steps_per_epoch // _TRAINING_PER_VALIDATION
+        )
 
         def read(step: int) -> Batch:
             indices = np.take(rows, range(step * size, (step + 1) * size), mode="wrap")
@@ -59,13 +64,16 @@ class PaperPreset:
 
         return LazyBatches(read, max(steps, 1))
 
-    def for_users(self, weights: list[np.ndarray]) -> keras.Model:
+    def for_users(self, weights: list[np.ndarray]) -> "keras.Model":
+        from resunet_cmb.estimators.paper import in_physical_units
+
         network = self.build()
         network.set_weights(weights)
         return in_physical_units(network, self.moments)
 
     @cached_property
-    def moments(self) -> Moments:
+    def moments(self) -> dict[str, tuple[float, float]]:
+        """The mean and deviation of the tapered q, u and each output."""
         rows = self.data.split("train")[:_MOMENT_SKIES]
         sums = np.zeros((2 + len(self.fields), 2))
         for index in rows:
@@ -77,7 +85,7 @@ class PaperPreset:
         return dict(zip(("q", "u", *self.fields), pairs, strict=True))
 
     def _tapered(self, batch: Example) -> Example:
-        skies, taper = as_skies(self.data, batch), Grid().paper_taper()
+        skies, taper = as_skies(self.data, batch), Flat().paper_taper()
         return {name: getattr(skies, name) * taper for name in ("q", "u", *self.fields)}
 
     def _standardised(self, batch: Example) -> Batch:

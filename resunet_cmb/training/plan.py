@@ -3,20 +3,32 @@
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from resunet_cmb.common.curve_files import chosen_spectra
-from resunet_cmb.common.datasets import Dataset
-from resunet_cmb.common.devices import Devices
-from resunet_cmb.common.experiment import Experiment
-from resunet_cmb.common.flat_simulation import output_fields
-from resunet_cmb.common.flat_sky import Grid
-from resunet_cmb.common.spectra import Spectra
-from resunet_cmb.patches import Patch
-from resunet_cmb.stored_skies import open_skies, recorded_spectra
+from resunet_cmb.common.flat_skies import output_fields
+from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.io.curves import chosen_spectra
+from resunet_cmb.common.io.datasets import Dataset
+from resunet_cmb.common.learning.devices import Devices
+from resunet_cmb.common.theory import Spectra
+from resunet_cmb.estimators.interface import Patch
+from resunet_cmb.estimators.record import ARCHITECTURES
+from resunet_cmb.evaluation.stored_skies import open_skies, recorded_spectra
 
 WIDEST_BEAM = 5.0  # arcmin: a run over a range of noise also covers the beams up to this
-_ONLY_FOR = {"outputs": "paper", "skies": "paper", "stages": "guided", "noise_range": "guided"}
+_FEWEST_SKIES = 3
+
+
+class Preset(NamedTuple):
+    periodic: bool  # whether its skies wrap around, unless the user says
+    own_options: tuple[str, ...]  # that no other preset takes
+
+
+PRESETS = {
+    "guided": Preset(periodic=False, own_options=("stages", "noise_range")),
+    "paper": Preset(periodic=True, own_options=("outputs", "skies")),
+}
 
 
 @dataclass(frozen=True)
@@ -43,37 +55,41 @@ class Plan:
     devices: Devices = field(default_factory=Devices)
 
     def __post_init__(self) -> None:
-        for name, preset in _ONLY_FOR.items():
-            if getattr(self, name) is not None and self.preset != preset:
-                raise ValueError(f"--{name.replace('_', '-')} is for --preset {preset} only.")
-        if self.devices.mixed_precision and self.preset == "guided":
-            raise ValueError(
-                "The guided network subtracts nearly equal maps, which needs float32. "
-                "--mixed-precision is for --preset paper only."
-            )
+        for other, preset in PRESETS.items():
+            for name in preset.own_options:
+                if other != self.preset and getattr(self, name) is not None:
+                    raise ValueError(f'`{name}` is for `preset="{other}"` only.')
         if self.data is not None and (self.noise_range or self.skies):
             raise ValueError(
-                "A dataset fixes the skies and their noise: drop --skies, --noise-range."
+                "A dataset fixes the skies and their noise: drop `skies`, `noise_range`."
             )
         lowest, highest = self.noise_range or (0, math.inf)
         if not lowest <= self.experiment.noise <= highest:
-            raise ValueError(f"--noise must lie in --noise-range, {lowest:g} to {highest:g}.")
-        if self.skies is not None and self.skies < 3:
-            raise ValueError("--skies must be 3 or more, to train, validate and test.")
-        if self.test_skies < 3:
-            raise ValueError("--test-skies must be 3 or more, to give errors.")
+            raise ValueError(f"`noise` must lie in `noise_range`, {lowest:g} to {highest:g}.")
+        if self.skies is not None and self.skies < _FEWEST_SKIES:
+            raise ValueError("`skies` must be 3 or more, to train, validate and test.")
+        if self.test_skies < _FEWEST_SKIES:
+            raise ValueError("`test_skies` must be 3 or more, to give errors.")
 
     @property
     def patch(self) -> Patch:
-        return Patch(self.experiment, Grid(), self.periodic)
+        return Patch(self.experiment, Flat(), self.periodic)
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """What the user changed of either preset's recipe."""
+        names = ("width", "batch_size", "epochs", "steps_per_epoch", "learning_rate", "minutes")
+        return {name: getattr(self, name) for name in names}
 
     def settings(self) -> dict[str, Any]:
-        """What defines the run, as JSON. A resumed run must have the same."""
-        ignored = ("devices", "minutes", "test_skies")
-        described = {name: value for name, value in vars(self).items() if name not in ignored}
-        return described | {
+        """What defines the run besides its recipe, as JSON. A resumed run must have the same."""
+        return {
+            "preset": self.preset,
             "experiment": str(self.experiment),
+            "noise_range": self.noise_range,
             "spectra": self.spectra.digest,
+            "periodic": self.periodic,
+            "skies": self.skies,
             "data": self.data and [Path(self.data.path).name, self.data.header.count],
         }
 
@@ -91,7 +107,8 @@ def make_plan(
     """Resolve the command's options. `spectra` holds the arguments of `chosen_spectra`."""
     experiment = Experiment.of(noise, beam)
     fields = output_fields(options.get("outputs") or 4)
-    skies = open_skies(data, experiment, fields, untapered=preset == "guided") if data else None
+    untapered = not ARCHITECTURES[preset].tapers
+    skies = open_skies(data, experiment, fields, untapered=untapered) if data else None
     recorded = recorded_spectra(skies)
     if skies and recorded:
         if spectra or periodic not in (None, skies.header.settings["periodic"]):
@@ -104,5 +121,5 @@ def make_plan(
     chosen = chosen_spectra(**spectra)
     if "alpha" not in fields:
         chosen = replace(chosen, alpha=0 * chosen.alpha)
-    periodic = preset == "paper" if periodic is None else periodic
+    periodic = PRESETS[preset].periodic if periodic is None else periodic
     return Plan(preset, experiment, chosen, periodic, data=skies, **options)

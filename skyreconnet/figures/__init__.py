@@ -2,7 +2,7 @@
 
 from operator import methodcaller
 
-from resunet_cmb.common.figure_files import PaperFigure
+from resunet_cmb.common.plotting import PaperFigure
 from skyreconnet.figures import architecture, drawing
 from skyreconnet.figures.trials import DISCS, GALAXY, study
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.common.figure_files import GREY, ORANGE, SKY, Numbers, literal
-from skyreconnet.figures.trials import Study
+from resunet_cmb.common.graphs import depths, draw_graph, trace
+from resunet_cmb.common.plotting import ORANGE, SKY, Numbers, literal
+from skyreconnet.figures.trials import Trials
 from skyreconnet.network.storage import load_model, model_record
 
 if TYPE_CHECKING:
@@ -19,10 +20,10 @@ _KINDS = {"plain": "convolution", "dilated": "dilated\nconvolution", "prelu": "P
 _KINDS |= {"norm": "batch\nnorm", "join": "join", "project": "1 × 1\nconvolution", "add": "add"}
 
 
-def compute(study: Study) -> Numbers:
+def compute(study: Trials) -> Numbers:
     from skyreconnet.network.architectures import build_skyreconnet
 
-    given = {model_record(path)["preset"]: path for path in study.models}
+    given = {model_record(path).preset: path for path in study.models}
     paper = load_model(given["paper"]) if "paper" in given else build_skyreconnet()
     fast = load_model(given.get("fast"))
     source = given["paper"].name if "paper" in given else "with our default widths"
@@ -68,22 +69,13 @@ def _graph(model: Any, box_of: Callable[[str], str | None]) -> dict[str, np.ndar
     """Merge the layers into the boxes that `box_of` names, and drop those that it does not."""
     from keras import tree
 
-    shapes: dict[str, str] = {}
-    weights: dict[str, int] = {}
-    links = set()
-    for layer in model.layers:
-        if (box := box_of(layer.name)) is None:
-            continue
-        shapes[box] = "×".join(map(str, tree.flatten(layer.output)[0].shape[1:]))
-        weights[box] = weights.get(box, 0) + layer.count_params()
-        sources = (box_of(x._keras_history.operation.name) for x in tree.flatten(layer.input))
-        links |= {(source, box) for source in sources if source not in (None, box)}
-    names = list(shapes)
+    boxes, edges = trace(model, lambda layer: box_of(layer.name), passing=False)
+    outputs = [tree.flatten(layers[-1].output)[0] for layers in boxes.values()]
     return {
-        "names": np.array(names),
-        "shapes": np.array(list(shapes.values())),
-        "weights": np.array(list(weights.values())),
-        "edges": np.array(sorted((names.index(a), names.index(b)) for a, b in links if a)),
+        "names": np.array(list(boxes)),
+        "shapes": np.array(["×".join(map(str, output.shape[1:])) for output in outputs]),
+        "weights": np.array([sum(x.count_params() for x in layers) for layers in boxes.values()]),
+        "edges": edges,
     }
 
 
@@ -95,38 +87,19 @@ def _draw_graph(
     weights: np.ndarray,
     by_resolution: bool,
 ) -> None:
-    x = np.zeros(len(names))
-    for _ in names:
-        np.maximum.at(x, edges[:, 1], x[edges[:, 0]] + 1)
+    x = depths(edges, len(names))
     if by_resolution:
         y = np.log2([int(shape.split("×")[0]) for shape in shapes])
         # A step to another resolution goes straight up or down, which halves the width.
         x = np.cumsum(np.diff(y, prepend=y[0]) == 0)
     else:
         y = np.array([np.sum(x[n:] == at) - (np.sum(x == at) + 1) / 2 for n, at in enumerate(x)])
-    boxes = [
-        axes.text(
-            x[index],
-            y[index],
-            f"{_KINDS.get(name.split('_')[-1], name.replace('_', ' '))}\n{shape}",
-            ha="center",
-            va="center",
-            fontsize=7,
-            bbox={"boxstyle": "round", "facecolor": ORANGE if count else SKY, "linewidth": 0},
-        )
-        for index, (name, shape, count) in enumerate(zip(names, shapes, weights, strict=True))
+    labels = [
+        f"{_KINDS.get(name.split('_')[-1], name.replace('_', ' '))}\n{shape}"
+        for name, shape in zip(names, shapes, strict=True)
     ]
-    rails = [y.min() - 0.4, y.max() + 0.4]
-    for start, end in sorted(edges.tolist(), key=lambda edge: x[edge[1]] - x[edge[0]]):
-        head = boxes[end].get_bbox_patch()
-        arrow = {"arrowstyle": "-|>", "color": GREY, "shrinkA": 0, "patchB": head}
-        tail = x[start], y[start]
-        if x[end] - x[start] > 1:
-            # A long link runs on a rail of its own, clear of the boxes.
-            above = bool(y[start] > 0)
-            rails[above] += 0 if by_resolution else 0.14 * (2 * above - 1)
-            tail = x[end], y[start] + 0.55 if by_resolution else rails[above]
-            axes.plot([x[start], x[start], x[end]], [y[start], tail[1], tail[1]], GREY, linewidth=1)
-        axes.annotate("", (x[end], y[end]), tail, arrowprops=arrow, zorder=2)
-    axes.set(xlim=(x.min() - 0.5, x.max() + 0.5), ylim=(rails[0] - 0.1, rails[1] + 0.2))
-    axes.set_axis_off()
+    colours = [ORANGE if count else SKY for count in weights]
+    sides = np.where(by_resolution | (y[edges[:, 0]] >= 0), 1.0, -1.0) * (
+        0.25 if by_resolution else 1
+    )
+    draw_graph(axes, x, y, labels, colours, edges, sides=sides, fontsize=7)

@@ -4,9 +4,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.common.figure_files import BLACK, BLUE, GREEN, SKY, VERMILION, Numbers, literal
-from skyreconnet.grids import grid_of
-from skyreconnet.pictures import colour_limits, show_map
+from resunet_cmb.common.geometry import lattice_of
+from resunet_cmb.common.plotting import (
+    BLACK,
+    BLUE,
+    GREEN,
+    SKY,
+    VERMILION,
+    MapView,
+    Numbers,
+    balanced_limits,
+    literal,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,24 +26,24 @@ _D_ELL = "D$_ℓ$ = ℓ(ℓ+1) C$_ℓ$ / 2π  [µK²]"
 
 def masked_sky(figure: "Figure", numbers: Numbers) -> None:
     sky = numbers["target"]
-    grid, axes = grid_of(sky.shape), figure.subplots()
+    view, axes = MapView(lattice_of(sky.shape)), figure.subplots()
     masked = np.where(numbers["seen"], sky, np.nan)
-    colours = show_map(axes, grid, masked, "input, grey where masked", colour_limits(grid, sky))
+    colours = view.show(axes, masked, balanced_limits(sky), title="input, grey where masked")
     figure.colorbar(colours, ax=axes, location="bottom", shrink=0.5, label="T [µK]")
     _caption(figure, numbers)
 
 
 def residuals(figure: "Figure", numbers: Numbers) -> None:
     target = numbers["target"]
-    grid, panels = grid_of(target.shape), figure.subplots(2, 3)
-    limits = colour_limits(grid, target)
+    view, panels = MapView(lattice_of(target.shape)), figure.subplots(2, 3)
+    limits = balanced_limits(target)
     for row, name in zip(panels, _FILLS, strict=True):
         residual = target - numbers[name]
         rms = np.sqrt(np.mean(residual[~numbers["seen"]] ** 2))
-        show_map(row[0], grid, target, f"target, {target.std():.0f} µK rms", limits)
-        show_map(row[1], grid, numbers[name], f"the network's {name}", limits)
+        view.show(row[0], target, limits, title=f"target, {target.std():.0f} µK rms")
+        view.show(row[1], numbers[name], limits, title=f"the network's {name}")
         title = f"target − {name}, {rms:.0f} µK rms in the mask"
-        colours = show_map(row[2], grid, residual, title, limits)
+        colours = view.show(row[2], residual, limits, title=title)
     figure.colorbar(colours, ax=panels, location="bottom", shrink=0.4, aspect=35, label="T [µK]")
     _caption(figure, numbers)
 

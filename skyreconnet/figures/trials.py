@@ -2,21 +2,21 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tqdm import trange
 
-from resunet_cmb.common.figure_files import Numbers
+from resunet_cmb.common.geometry import Healpix
+from resunet_cmb.common.instrument import spherical_beam
+from resunet_cmb.common.notices import note
 from resunet_cmb.common.outputs import PathLike, require_file
-from skyreconnet.grids import Sphere
-from skyreconnet.harmonics import gaussian_beam
+from resunet_cmb.common.plotting import Numbers
 from skyreconnet.inpainting import inpaint
 from skyreconnet.masks import SIMULATED_MASKS, fetch_planck_mask, named_mask
-from skyreconnet.network.feeds import PAPER_SPLIT
-from skyreconnet.network.storage import model_grid, model_record, unpack_mask
-from skyreconnet.skies import PAPER_OBSERVATION, TEST, numbered_sky
+from skyreconnet.network.storage import FillRecord, model_record
+from skyreconnet.skies import PAPER_VIEWING, TEST, numbered_sky
 from skyreconnet.spectra import auto_spectra
+from skyreconnet.training.feeds import PAPER_SPLIT
 
 DISCS, GALAXY = "disc", "Galactic"
 DEFAULT_SKIES = 100
@@ -30,19 +30,20 @@ _MASK_LABELS = {
 @dataclass(frozen=True)
 class Trial:
     model: Path | None  # None for the shipped one
-    sphere: Sphere
+    sphere: Healpix
     seen: np.ndarray
     caption: str
 
 
 @dataclass(frozen=True)
-class Study:
+class Trials:
     """Computes what a figure needs when it is first asked for."""
 
     models: list[Path]
     count: int
     seed: int
     mask: str | None
+    mask_column: str | None = None
     _trials: dict[str, Trial] = field(default_factory=dict)
     _spectra: dict[str, Numbers] = field(default_factory=dict)
 
@@ -57,7 +58,7 @@ class Study:
         if kind not in self._spectra:
             trial = self._trial(kind)
             sphere = trial.sphere
-            beam = gaussian_beam(PAPER_OBSERVATION.beam(sphere), 2 * sphere.nside)
+            beam = spherical_beam(PAPER_VIEWING.beam(sphere), 2 * sphere.nside)
             rows = [
                 {name: auto_spectra(sphere, sky)[0] for name, sky in self._fills(trial, n).items()}
                 for n in trange(self.count, desc=f"Skies, {kind} mask", delay=2, leave=False)
@@ -67,7 +68,7 @@ class Study:
         return self._spectra[kind]
 
     def _fills(self, trial: Trial, index: int) -> dict[str, np.ndarray]:
-        sky, _ = numbered_sky(trial.sphere, PAPER_OBSERVATION, self.seed, TEST, index)
+        sky, _ = numbered_sky(trial.sphere, PAPER_VIEWING, self.seed, TEST, index)
         seed = self.seed * 2**32 + index
         fill = inpaint(sky, trial.seen, method="network", model=trial.model, seed=seed)
         return {"target": sky, "mean": fill.mean, "sample": fill.samples[0]}
@@ -75,14 +76,15 @@ class Study:
     def _trial(self, kind: str) -> Trial:
         if kind not in self._trials:
             model = self._model_for(kind)
-            record, sphere = model_record(model), model_grid(model)
-            assert isinstance(sphere, Sphere)
-            if record["only_mask"]:
-                name, seen = record["training_masks"], unpack_mask(record["only_mask"], sphere)
+            record = model_record(model)
+            sphere = record.grid
+            assert isinstance(sphere, Healpix)
+            if record.only_mask is not None:
+                name, seen = record.training_masks, record.only_mask
             else:
                 name = "circles" if kind == DISCS else self.mask or _planck_or_synthetic()
-                seen = named_mask(name, sphere, self.seed)
-            network = f"The {record['preset']} network ({model.name if model else 'shipped'})"
+                seen = named_mask(name, sphere, self.seed, self.mask_column)
+            network = f"The {record.preset} network ({model.name if model else 'shipped'})"
             mask = _MASK_LABELS.get(name, f"the mask {Path(name).name}")
             caption = f"{network} at {sphere}; {mask} ({1 - seen.mean():.0%} hidden)"
             self._trials[kind] = Trial(model, sphere, seen, caption)
@@ -91,34 +93,40 @@ class Study:
     def _model_for(self, kind: str) -> Path | None:
         """A paper's network serves the trial of the one mask that it learnt, a fast one either."""
 
-        def trial_of(record: dict[str, Any]) -> str | None:
-            if not record["only_mask"]:
+        def trial_of(record: FillRecord) -> str | None:
+            if record.only_mask is None:
                 return None
-            return DISCS if record["training_masks"] == "circles" else GALAXY
+            return DISCS if record.training_masks == "circles" else GALAXY
 
         serving = {trial_of(model_record(model)): model for model in self.models}
         return serving.get(kind) or serving.get(None)
 
 
 def study(
-    *, models: list[Path], count: int | None, full: bool, seed: int, mask: PathLike | None = None
-) -> Study:
+    *,
+    models: list[Path],
+    count: int | None,
+    full: bool,
+    seed: int,
+    mask: PathLike | None = None,
+    mask_column: str | None = None,
+) -> Trials:
     """`mask` is the Galactic mask: a file, "planck", "galactic", or None for Planck's if online."""
     count = count or (PAPER_SPLIT[-1] if full else DEFAULT_SKIES)
     if count < 3:
         raise ValueError("The covariances need at least 3 skies.")
     for model in models:
-        if not isinstance(model_grid(model), Sphere):
+        if not isinstance(model_record(model).grid, Healpix):
             raise ValueError(f"{model} was trained on images. The figures need a HEALPix model.")
     if mask is not None and str(mask) not in (*SIMULATED_MASKS, "planck"):
         require_file(mask)
-    return Study(list(models), count, seed, None if mask is None else str(mask))
+    return Trials(list(models), count, seed, None if mask is None else str(mask), mask_column)
 
 
 def _planck_or_synthetic() -> str:
     try:
         fetch_planck_mask()
     except ValueError as error:
-        print(f"{error} These figures use a synthetic Galactic mask instead.")
+        note(f"{error} These figures use a synthetic Galactic mask instead.")
         return "galactic"
     return "planck"

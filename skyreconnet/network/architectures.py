@@ -4,14 +4,13 @@ from typing import Any
 
 import keras
 
-from skyreconnet.grids import Grid, Sphere
+from resunet_cmb.common.geometry import Healpix, Lattice
 from skyreconnet.network import layers
+from skyreconnet.network.designs import DESIGNS, PAPER_WIDTH, require_trainable
 from skyreconnet.network.filter_steps import FilterSteps
-from skyreconnet.network.strips import require_trainable
 from skyreconnet.network.unet import UNet
 
-HALO = 4
-PAPER_WIDTH = 16  # the paper does not give it
+HALO = 4  # pixels of true neighbours about each strip
 
 
 def build_skyreconnet(
@@ -21,8 +20,8 @@ def build_skyreconnet(
 
     As in the paper it predicts the whole sky, and does not see the mask except as zeros.
     """
-    require_trainable("paper", Sphere(nside))
-    shape = Sphere(nside).shape
+    require_trainable("paper", Healpix(nside))
+    shape = Healpix(nside).shape
     inputs = _inputs(shape, width)
     standard, _, trend, scale = layers.Standardise(shape, name="standardise")(*inputs)
     strips = layers.SplitStrips(name="split")(
@@ -36,7 +35,7 @@ def build_skyreconnet(
 
 
 def build_fast(
-    grid: Grid, width: int, levels: int, stages: int, steps: int, kernel_size: int = 3
+    grid: Lattice, width: int, levels: int, stages: int, steps: int, kernel_size: int = 3
 ) -> keras.Model:
     """Return the fast network, untrained: a rough fill, filter steps, and one shared U-Net."""
     require_trainable("fast", grid)
@@ -58,11 +57,11 @@ def build_fast(
 
 
 def build(
-    preset: str, grid: Grid, architecture: dict[str, int], weights: list[Any] | None = None
+    preset: str, grid: Lattice, architecture: dict[str, int], weights: list[Any] | None = None
 ) -> keras.Model:
     """Return either network. No weight depends on the grid, so `weights` may come from another."""
     require_trainable(preset, grid)
-    if preset == "paper" and isinstance(grid, Sphere):
+    if not DESIGNS[preset].has_physics and isinstance(grid, Healpix):
         model = build_skyreconnet(grid.nside, **architecture)
     else:
         model = build_fast(grid, **architecture)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from skyreconnet.grids import Grid, Plane, Sphere, grid_of
-from skyreconnet.network.storage import SHIPPED_MODEL, load_model, model_grid, unpack_mask
+from resunet_cmb.common.geometry import Flat, Healpix, Lattice, lattice_of
+from skyreconnet.network.storage import SHIPPED_MODEL, load_model, model_record
 
 if TYPE_CHECKING:
     import keras
@@ -18,25 +18,27 @@ if TYPE_CHECKING:
 class NetworkFill:
     """Fills maps [1, size]. `model` is a Keras model, a path, or None for the shipped one."""
 
-    def __init__(self, model: Any, grid: Grid, seen: np.ndarray) -> None:
+    def __init__(self, model: Any, grid: Lattice, seen: np.ndarray) -> None:
         if len(seen) > 1:
             raise ValueError(
                 "The network fills temperature only. Use the exact method for I, Q, U, or pass "
-                "the I map alone (--columns I)."
+                'the I map alone (`columns="I"`).'
             )
         if model is None or isinstance(model, str | os.PathLike):
             path = Path(model or SHIPPED_MODEL).resolve()
-            _require_match(model_grid(path), grid)
+            _require_match(model_record(path).grid, grid)
             model = _loaded(path, path.stat().st_mtime_ns)
         elif [getattr(x, "name", None) for x in getattr(model, "inputs", [])] != ["sky", "mask"]:
-            raise ValueError("model= takes a SkyReconNet from skyreconnet.load_model, or its path.")
-        trained_on = grid_of(tuple(model.input_shape[0][1:]))
+            raise ValueError(
+                "`model` takes a SkyReconNet from skyreconnet.load_model, or its path."
+            )
+        trained_on = lattice_of(tuple(model.input_shape[0][1:]))
         _require_match(trained_on, grid)
-        only_mask = getattr(model, "record", {}).get("only_mask")
-        if only_mask and (unpack_mask(only_mask, grid) != seen[0]).any():
+        only_mask = model.record.only_mask if hasattr(model, "record") else None
+        if only_mask is not None and (only_mask != seen[0]).any():
             warnings.warn(
-                "The paper's network learns one mask, and this is another. Train it with "
-                "--mask FILE, or use the fast network.",
+                "The paper's network learns one mask, and this is another. Train it for this "
+                "one, or use the fast network.",
                 stacklevel=2,
             )
         self.model = model if trained_on == grid else _resized(model, grid)
@@ -51,12 +53,16 @@ class NetworkFill:
         return filled.reshape(maps.shape)
 
 
-def _require_match(trained_on: Grid, grid: Grid) -> None:
-    if trained_on == grid or (isinstance(trained_on, Plane) and isinstance(grid, Plane)):
+def _require_match(trained_on: Lattice, grid: Lattice) -> None:
+    if trained_on == grid or (isinstance(trained_on, Flat) and isinstance(grid, Flat)):
         return
     remedy = "train a model for it with train_skyreconnet"
-    if isinstance(trained_on, Sphere) and isinstance(grid, Sphere) and grid.size > trained_on.size:
-        remedy = f"bring the map to {trained_on} with --degrade"
+    if (
+        isinstance(trained_on, Healpix)
+        and isinstance(grid, Healpix)
+        and grid.size > trained_on.size
+    ):
+        remedy = f"bring the map to {trained_on} with `degrade=True`"
     raise ValueError(
         f"The model was trained at {trained_on}, and the map has {grid}. Use the exact method, "
         f"or {remedy}."
@@ -69,7 +75,7 @@ def _loaded(path: Path, modified: int) -> "keras.Model":
 
 
 @lru_cache(maxsize=4)
-def _resized(model: "keras.Model", plane: Plane) -> "keras.Model":
+def _resized(model: "keras.Model", plane: Flat) -> "keras.Model":
     from skyreconnet.network.architectures import build
 
-    return build("fast", plane, model.record["architecture"], model.get_weights())
+    return build("fast", plane, model.record.architecture, model.get_weights())

@@ -11,7 +11,20 @@ from skyreconnet.network.layers import GridLayer, register
 from skyreconnet.network.transforms import KNOTS, transform_of
 
 _LOG_REST_BIAS = 2.66  # log 4, for the quarter of the modes beyond the band, less E log χ²
-_PER_STEP = 3 * len(KNOTS)
+_PER_STEP = 3 * len(KNOTS)  # β, η and k
+_HIDDEN_UNITS = 32
+
+# Saved weights are corrections to the values below, so changing one changes every saved model.
+_HIDDEN_SCALE = 4  # divides the hidden units, so that early training moves the filters gently
+_FIRST_LEVEL, _LEVEL_FALL = 1, 5  # ln of the assumed noise over the last knot's power, and its fall
+_LEVEL_MARGIN = 1.3  # ln of the map's own noise over the least that is assumed
+_MOST_LOG_RATIO = 10  # of noise to signal
+_STEP = 1.8  # over the largest eigenvalue; without momentum, 2 would diverge
+_FIRST_MOMENTUM, _MOMENTUM_RISE = 0.7, 0.15
+_RATIO_REACH, _STEP_REACH, _MOMENTUM_REACH = 2, 1 / 2, 1 / 3  # of a unit output on ln k, ln η, β
+_REST_FLOOR, _POWER_FLOOR = 1e-5, 1e-8  # of the map's variance, inside logarithms
+# The typical value and spread of each feature, which bring it to order one.
+_SHAPE, _LAST_POWER, _NOISE_OVER_LAST, _SEEN_SHARE = (0, 4), (-2, 2), (-1.5, 1), (0.75, 0.25)
 
 
 @register
@@ -22,14 +35,15 @@ class FilterSteps(GridLayer):
 
     With k the ratio of noise to signal, this descends towards the conditional mean. Here β, η and
     k are functions of ℓ and of the step, which a small dense network adapts to the spectrum of
-    the map. Each stage measures that spectrum anew.
+    the map. Each stage measures that spectrum anew. This is Polyak's heavy-ball method, and is
+    ours, not the paper's. Maps and the mask M are [n, size], standardised to unit variance.
     """
 
     def __init__(self, map_shape: Sequence[int], stages: int, steps: int, **kwargs: Any) -> None:
         super().__init__(map_shape, **kwargs)
         self.stages, self.steps = stages, steps
         self.transform = transform_of(self.grid)
-        self.hidden = [keras.layers.Dense(32, "tanh") for _ in range(stages)]
+        self.hidden = [keras.layers.Dense(_HIDDEN_UNITS, "tanh") for _ in range(stages)]
         self.settings = [
             keras.layers.Dense(steps * _PER_STEP, kernel_initializer="zeros") for _ in range(stages)
         ]
@@ -65,17 +79,19 @@ class FilterSteps(GridLayer):
 
     def _settings(self, stage: int, log_power: Any, log_noise: Any, features: Any) -> Any:
         """Return β, η and η k at the knots, [steps, n, 3 knots]."""
-        learnt = self.settings[stage](self.hidden[stage](features) / 4)
+        learnt = self.settings[stage](self.hidden[stage](features) / _HIDDEN_SCALE)
         learnt = ops.transpose(ops.reshape(learnt, (-1, self.steps, _PER_STEP)), (1, 0, 2))
         momentum, rate, shift = ops.split(learnt, 3, axis=2)
         done = np.linspace(0, 1, self.stages * self.steps, dtype="float32")
         done = ops.convert_to_tensor(done.reshape(self.stages, -1, 1, 1)[stage])
         # Untrained, the noise level falls from step to step towards the map's own.
-        level = ops.logaddexp(log_power[:, -1:] + 1 - 5 * done, log_noise - 1.3)
-        ratio = ops.exp(ops.minimum(level - log_power + 2 * shift, 10))
+        falling = log_power[:, -1:] + _FIRST_LEVEL - _LEVEL_FALL * done
+        level = ops.logaddexp(falling, log_noise - _LEVEL_MARGIN)
+        ratio = ops.exp(ops.minimum(level - log_power + _RATIO_REACH * shift, _MOST_LOG_RATIO))
         largest = ops.convert_to_tensor(self.transform.LARGEST_GAINS.astype("float32"))
-        rate = 1.8 * ops.exp(rate / 2) / (largest + ratio)
-        return ops.concatenate([0.7 + 0.15 * done + momentum / 3, rate, rate * ratio], axis=2)
+        rate = _STEP * ops.exp(_STEP_REACH * rate) / (largest + ratio)
+        momentum = _FIRST_MOMENTUM + _MOMENTUM_RISE * done + _MOMENTUM_REACH * momentum
+        return ops.concatenate([momentum, rate, rate * ratio], axis=2)
 
     def _describe(self, fill: Any, modes: Any, seen: Any) -> tuple[Any, Any, Any]:
         """Return the log spectrum, the log noise variance, and what the dense network reads."""
@@ -84,12 +100,14 @@ class FilterSteps(GridLayer):
         # What the harmonics cannot represent tells the level of noise and aliasing.
         modes = modes + transform.analysis(fill - transform.synthesis(modes))
         rest = transform.restore(fill - transform.synthesis(modes))
-        log_noise = ops.sum(seen * ops.log(rest**2 + 1e-5), axis=1, keepdims=True)
+        log_noise = ops.sum(seen * ops.log(rest**2 + _REST_FLOOR), axis=1, keepdims=True)
         log_noise = log_noise / (ops.sum(seen, axis=1, keepdims=True) + 1e-6) + _LOG_REST_BIAS
-        log_power = ops.log(transform.power(modes) + 1e-8)
+        log_power = ops.log(transform.power(modes) + _POWER_FLOOR)
         end = log_power[:, -1:]
         seen_share = ops.mean(seen, axis=1, keepdims=True)
-        features = [(log_power - end) / 4, end / 2 + 1, log_noise - end + 1.5, 4 * seen_share - 3]
+        raw = log_power - end, end, log_noise - end, seen_share
+        typical = _SHAPE, _LAST_POWER, _NOISE_OVER_LAST, _SEEN_SHARE
+        features = [(x - centre) / spread for x, (centre, spread) in zip(raw, typical, strict=True)]
         return log_power, log_noise, ops.concatenate(features, axis=1)
 
     def compute_output_shape(self, maps_shape: Any, seen_shape: Any) -> Any:

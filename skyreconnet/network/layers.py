@@ -7,8 +7,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from skyreconnet.grids import grid_of
+from resunet_cmb.common.geometry import lattice_of
 from skyreconnet.network.strips import pixel_places, tile_pixels
+
+_PYRAMID_LEVELS, _SWEEPS = 5, 2  # of the rough fill, and its rounds of averaging on each
 
 register = keras.saving.register_keras_serializable(package="skyreconnet")
 
@@ -18,7 +20,7 @@ class GridLayer(keras.layers.Layer):
 
     def __init__(self, map_shape: Sequence[int], **kwargs: Any) -> None:
         super().__init__(**{"dtype": "float32", **kwargs})  # also under mixed precision
-        self.grid = grid_of(tuple(map_shape))
+        self.grid = lattice_of(tuple(map_shape))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "map_shape": list(self.grid.shape)}
@@ -112,7 +114,9 @@ class PyramidFill(keras.layers.Layer):
 
     def call(self, tiles: Any) -> Any:
         pyramid = [tiles]
-        while len(pyramid) < 5 and not (pyramid[-1].shape[1] % 2 or pyramid[-1].shape[2] % 2):
+        while len(pyramid) < _PYRAMID_LEVELS and not (
+            pyramid[-1].shape[1] % 2 or pyramid[-1].shape[2] % 2
+        ):
             pyramid.append(ops.average_pool(pyramid[-1], 2, strides=2))
         filled = None
         for level in reversed(pyramid):
@@ -121,7 +125,7 @@ class PyramidFill(keras.layers.Layer):
                 filled = ops.zeros_like(total)
             else:
                 filled = ops.repeat(ops.repeat(filled, 2, axis=1), 2, axis=2)
-            for _ in range(2):
+            for _ in range(_SWEEPS):
                 filled = total + (1 - share) * _neighbourhood_mean(filled)
         return filled
 

@@ -1,22 +1,61 @@
-"""Saving and loading a network with the record of what it was trained for."""
+"""What a saved network records about itself, and loading one."""
 
 import base64
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.common.model_archive import load_archive, read_record, save_archive
+from resunet_cmb.common.geometry import Healpix, Lattice, lattice_of
+from resunet_cmb.common.learning.archive import Record, load_archive
 from resunet_cmb.common.outputs import PathLike
-from skyreconnet.grids import Grid, grid_of
+from skyreconnet.network.designs import DESIGNS
 
 if TYPE_CHECKING:
     import keras
 
-FORMAT_VERSION = 1
 SHIPPED_MODEL = Path(__file__).parents[1] / "trained" / "fast_nside64.keras"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillRecord(Record):
+    """What a network was trained for. Its `preset` is a key of `designs.DESIGNS`."""
+
+    SYSTEM = "skyreconnet"
+
+    grid: Lattice
+    architecture: dict[str, int]
+    training_skies: str
+    training_masks: str
+    only_mask: np.ndarray | None  # the one mask that it learnt, if it learnt no others
+    batch_size: int
+    steps: int
+    steps_per_epoch: int | None = None
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in super().stored().items() if key != "grid"}
+
+    def encoded(self) -> dict[str, Any]:
+        packed = None
+        if self.only_mask is not None:
+            packed = base64.b64encode(zlib.compress(np.packbits(self.only_mask).tobytes())).decode()
+        nside = self.grid.nside if isinstance(self.grid, Healpix) else None
+        return {"map_shape": list(self.grid.shape), "nside": nside, "only_mask": packed}
+
+    @classmethod
+    def decoded(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        grid, only_mask = lattice_of(tuple(stored["map_shape"])), None
+        if stored["only_mask"]:
+            bits = np.frombuffer(zlib.decompress(base64.b64decode(stored["only_mask"])), np.uint8)
+            only_mask = np.unpackbits(bits, count=grid.size).astype(bool)
+        return {"grid": grid, "only_mask": only_mask}
+
+
+def model_record(path: PathLike | None) -> FillRecord:
+    """Return the record of a saved model, or of the shipped one, without loading Keras."""
+    return FillRecord.read(path or SHIPPED_MODEL)
 
 
 def load_model(path: PathLike | None = None) -> "keras.Model":
@@ -27,34 +66,6 @@ def load_model(path: PathLike | None = None) -> "keras.Model":
     record = model_record(path)
     import skyreconnet.network.architectures  # noqa: F401  (registers the layers)
 
-    model = load_archive(path or SHIPPED_MODEL)
-    model.jit_compile = record["preset"] == "fast"
-    attach_record(model, record)
+    model = load_archive(path or SHIPPED_MODEL, record)
+    model.jit_compile = DESIGNS[record.preset].has_physics
     return model
-
-
-def save_model(model: "keras.Model", path: PathLike) -> None:
-    record = dict(model.record)
-    save_archive(model, path, system="skyreconnet", version=FORMAT_VERSION, record=record)
-
-
-def attach_record(model: "keras.Model", record: dict[str, Any]) -> None:
-    model.record = MappingProxyType(record)  # Keras would track a dict as part of the model
-
-
-def model_record(path: PathLike | None) -> dict[str, Any]:
-    """Return a saved model's record, without loading Keras."""
-    return read_record(path or SHIPPED_MODEL, system="skyreconnet", version=FORMAT_VERSION)
-
-
-def model_grid(path: PathLike | None) -> Grid:
-    return grid_of(tuple(model_record(path)["map_shape"]))
-
-
-def pack_mask(seen: np.ndarray) -> str:
-    return base64.b64encode(zlib.compress(np.packbits(seen).tobytes())).decode()
-
-
-def unpack_mask(text: str, grid: Grid) -> np.ndarray:
-    bits = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
-    return np.unpackbits(bits, count=grid.size).astype(bool)

@@ -11,7 +11,7 @@ from keras import ops
 from scipy.fft import dct
 from scipy.special import sph_legendre_p_all
 
-from skyreconnet.grids import Grid, Plane, Sphere
+from resunet_cmb.common.geometry import Flat, Healpix, Lattice
 
 KNOTS = np.array([0, 0.02, 0.05, 0.1, 0.17, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.93, 1])
 """Where filters have a value of their own, as fractions of the highest wavenumber."""
@@ -42,9 +42,9 @@ class SphereTransform(_Transform):
     # Near the poles HEALPix aliases the highest ℓ, and YᵀY has eigenvalues up to 2 there.
     LARGEST_GAINS = np.interp(KNOTS, [0.6, 0.8], [1.05, 2.05])
 
-    def __init__(self, sphere: Sphere) -> None:
+    def __init__(self, sphere: Healpix) -> None:
         nside, orders = sphere.nside, np.arange(sphere.lmax + 1)
-        info = sphere.healpix.sht_info()
+        info = sphere.base.sht_info()
         # The polar rings differ in length. The others alternate between two phases.
         groups = [np.arange(nside - 1), *(np.arange(nside + k, 2 * nside, 2) for k in (-1, 0))]
         rings = np.concatenate(groups)
@@ -125,7 +125,7 @@ class PlaneTransform(_Transform):
 
     LARGEST_GAINS = np.full(len(KNOTS), 1.05)
 
-    def __init__(self, plane: Plane) -> None:
+    def __init__(self, plane: Flat) -> None:
         self.plane = plane
         self.rows, self.columns = (_tensor(dct(np.eye(side), norm="ortho")) for side in plane.shape)
         ky, kx = (np.arange(side) / side for side in plane.shape)
@@ -150,8 +150,8 @@ class PlaneTransform(_Transform):
         return self.mean_at_knots(ops.transpose(modes**2, (1, 0, 2)))
 
 
-def transform_of(grid: Grid) -> SphereTransform | PlaneTransform:
-    return SphereTransform(grid) if isinstance(grid, Sphere) else PlaneTransform(grid)
+def transform_of(grid: Lattice) -> SphereTransform | PlaneTransform:
+    return SphereTransform(grid) if isinstance(grid, Healpix) else PlaneTransform(grid)
 
 
 def _fold(rings: Any) -> Any:

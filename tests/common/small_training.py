@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from resunet_cmb.common.devices import Devices
+from resunet_cmb.common.learning.devices import Devices
+from resunet_cmb.common.learning.recipe import Schedule
 
 
 def batch(step):
@@ -20,7 +21,7 @@ def train(folder, devices=None, epochs=12, schedule=None, **options):
     with devices.scope():
         import keras
 
-        from resunet_cmb.common.fitting import Schedule, fit
+        from resunet_cmb.common.learning.fit import fit
 
         keras.utils.set_random_seed(0)
         layers = [keras.Input((3,)), keras.layers.Dense(6, "tanh"), keras.layers.Dense(1)]

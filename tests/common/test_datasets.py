@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 import resunet_cmb
-from resunet_cmb.common.datasets import open_dataset, write_dataset, writing
-from resunet_cmb.common.experiment import Experiment
-from resunet_cmb.common.flat_simulation import FIELDS
+from resunet_cmb.common.flat_skies import FIELDS
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.io.datasets import open_dataset, write_dataset, writing
+from resunet_cmb.evaluation.stored_skies import as_skies, open_skies
 from resunet_cmb.simulation import dataset_recipe, make_simulator
-from resunet_cmb.stored_skies import as_skies, open_skies
 from tests.helpers import GRID
 
 SUFFIXES = [".h5", ".tfrecord"]
@@ -134,6 +134,13 @@ def test_the_authors_files_come_out_in_our_conventions(tmp_path, save, u_sign):
         open_skies(tmp_path / "a.npz", ONE, FIELDS, untapered=True)
     with pytest.raises(ValueError, match="not from this experiment"):
         open_skies(tmp_path / "a.npz", Experiment.of(2.0), FIELDS, untapered=False)
+
+
+def test_an_authors_file_whose_e_is_of_other_skies_is_refused(tmp_path):
+    skies = resunet_cmb.simulate(1.0, count=4, periodic=True)
+    np.savez(tmp_path / "a.npz", q_obs=skies.q, u_obs=skies.u, e_prim=skies.e[::-1].copy())
+    with pytest.raises(ValueError, match="whichever their signs"):
+        open_dataset(tmp_path / "a.npz")
 
 
 @pytest.mark.parametrize("tapered", [False, True])

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -9,8 +10,12 @@ from astropy.io import fits
 import resunet_cmb
 from pipelines import benchmark, evaluate_resunet, figures, reconstruct, simulate, train_resunet
 from pipelines.__main__ import COMMANDS
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.theory import Spectra
+from resunet_cmb.training.guided_preset import GuidedLesson
+from resunet_cmb.training.plan import Plan
 from tests.helpers import correlation, run_python
-from tests.resunet_cmb.test_map_files import QU, SKY, write
+from tests.resunet_cmb.test_inputs import QU, SKY, write
 
 
 def run(command, *words):
@@ -82,6 +87,8 @@ def test_the_guided_network_trains_and_its_model_reconstructs(tmp_path):
     assert losses[-1] < losses[0]
     assert json.loads((tmp_path / "scores.json").read_text())["r_squared"]["e"] > 0.9
     assert resunet_cmb.load_model(tmp_path / "model.keras").record.noise_range == (2, 2)
+    with pytest.raises(ValueError, match="batch_size was 2, and is now 4"):
+        run(train_resunet, "--noise", 2, *sizes, "--out", tmp_path, "--resume", "--batch-size", 4)
     with pytest.raises(ValueError, match="This model is for 2 µK"):
         resunet_cmb.reconstruct(SKY.q, SKY.u, 1.0, model=tmp_path / "model.keras")
 
@@ -159,7 +166,40 @@ def test_figures_are_drawn_and_redrawn_from_their_numbers(tmp_path, monkeypatch)
 
 def test_the_benchmark_times_a_case_with_its_peer(tmp_path):
     assert {case.peer for case in benchmark.all_cases().values()} <= {None, *benchmark.all_cases()}
-    run(benchmark, "--only", "simulate a patch", "--out", tmp_path / "t.json")
+    run(benchmark, "--only", "quadratic estimates, one patch", "--out", tmp_path / "t.json")
     cases = json.loads((tmp_path / "t.json").read_text())["cases"]
-    assert list(cases) == ["orphics engine", "simulate a patch"]
-    assert ("speedup" in cases["simulate a patch"]) == ("seconds" in cases["orphics engine"])
+    assert list(cases) == ["symlens engine", "quadratic estimates, one patch"]
+    peer, ours = cases.values()
+    assert ours["peer"] == "symlens engine"
+    assert ours["speedup"] == pytest.approx(peer["seconds"] / ours["seconds"])
+    assert 0.01 < ours["peak_gb"] < 100
+
+
+def test_an_internal_error_is_not_shown_as_the_users():
+    script = (
+        "import resunet_cmb.simulation as s; from pipelines import command, simulate;"
+        "s._grid = lambda *_: s.Flat((8, 8), __import__('numpy').ones(2));"
+        "command.run(lambda: simulate.main('--noise 1 --count 3'.split()))"
+    )
+    result = run_python("-c", script)
+    assert result.returncode == 1
+    assert "Traceback" in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("This is an internal error")
+
+
+def test_reconstruct_refuses_an_output_that_is_not_fits(tmp_path):
+    path = write(tmp_path / "map.fits", QU, BUNIT="uK")
+    with pytest.raises(ValueError, match=r"must end in \.fits"):
+        run(reconstruct, path, "--noise", 1, "--out", tmp_path / "x.npy")
+
+
+def test_guided_validation_has_masks_and_extra_noise_of_its_own():
+    lesson = GuidedLesson(Plan("guided", Experiment.of(1.0), Spectra.of(), periodic=False))
+    training, validation = (
+        np.concatenate([inputs["weights"] for inputs, _ in islice(batches, 3)])
+        for batches in (lesson.feed(0), lesson.validation())
+    )
+    plain, holes, uneven = 0, 3, 5
+    np.testing.assert_array_equal(training[plain], validation[plain])
+    for kind in (holes, uneven):
+        assert (training[kind, ..., 0] != validation[kind, ..., 0]).any()

@@ -10,7 +10,7 @@ from astropy.io import fits
 
 import skyreconnet
 from pipelines.inpaint import main
-from skyreconnet import file_fill
+from resunet_cmb.common.outputs import claim
 from tests.skyreconnet.references import band_and_holes, healpy_sky, toy_spectra
 
 EXAMPLE = Path(__file__).parents[2] / "data" / "example_sky.fits"
@@ -25,7 +25,9 @@ NOISE = hp.nside2resol(8, arcmin=True)
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(file_fill, "draw_fill", lambda *arguments: None)  # most of a run's time
+    monkeypatch.setattr(
+        "pipelines.pictures.draw_fill", lambda *arguments: None
+    )  # most of a run's time
     hp.write_map("sky.fits", SKY, coord="G", column_units="uK")
     hp.write_map("mask.fits", MASK)
 
@@ -164,3 +166,48 @@ def test_an_output_is_not_replaced_unasked():
     with pytest.raises(ValueError, match="--overwrite"):
         main(["sky.fits", "--mask", "mask.fits", "--out", "out.fits"])
     assert Path("out.fits").read_text() == "mine"
+
+
+def test_a_second_run_on_one_output_is_refused_even_with_overwrite():
+    with claim("out.fits", overwrite=False), pytest.raises(ValueError, match="Another job"):
+        run("sky.fits --mask mask.fits")
+    assert np.isfinite(run("sky.fits --mask mask.fits")).all()
+
+
+def test_more_samples_than_the_disk_holds_are_refused_before_any_is_drawn(monkeypatch):
+    monkeypatch.setattr("skyreconnet.inpainting.inpaint", None)
+    with pytest.raises(ValueError, match=r"GB free.*--samples"):
+        run(f"sky.fits --mask mask.fits --samples {10**12}")
+
+
+def test_a_stated_convention_is_used_and_written():
+    flip = np.array([[1], [1], [-1]])
+    hp.write_map("iau.fits", IQU * flip)
+    hp.write_cl("cl.fits", CL)
+    found = run(
+        f"iau.fits --mask mask.fits --convention iau --cl cl.fits --noise {NOISE} --fill mean"
+    )
+    assert_same(found * flip, skyreconnet.inpaint(IQU, SEEN, cl=CL, noise=NOISE, samples=0).mean)
+    assert fits.getval("out.fits", "POLCCONV", 1) == "IAU"
+
+
+@pytest.mark.filterwarnings("ignore:The seen sky is too small")
+@pytest.mark.parametrize("nest", [False, True])
+def test_a_small_partial_file_comes_back_partial_with_its_holes_filled(nest):
+    sky = healpy_sky(32, toy_spectra(32)[0], np.random.default_rng(1))
+    patch, hole = (hp.query_disc(32, [1, 0, 0], radius) for radius in (0.4, 0.04))
+    listed = np.where(np.isin(np.arange(sky.size), np.setdiff1d(patch, hole)), sky, hp.UNSEEN)
+    hp.write_map("part.fits", hp.reorder(listed, r2n=True) if nest else listed, nest, partial=True)
+    found = run("part.fits --fill mean")
+    assert fits.getval("out.fits", "NAXIS2", 1) < 1.1 * len(patch)
+    assert np.std((found - sky)[hole]) < 0.5 * sky.std()
+    np.testing.assert_array_equal(found[listed > -1e9], sky[listed > -1e9])
+
+
+def test_what_is_left_out_is_named_with_the_commands_own_flags(capsys):
+    hp.write_map("two.fits", [SKY, MASK], column_names=["TEMPERATURE", "N_OBS"])
+    run("two.fits --mask mask.fits")
+    assert "Note: two.fits: took TEMPERATURE, and left out N_OBS." in capsys.readouterr().out
+    hp.write_map("galactic.fits", [MASK, MASK], column_names=["GAL020", "GAL099"])
+    with pytest.raises(ValueError, match=r"GAL020, GAL099.*--mask-column"):
+        run("sky.fits --mask galactic.fits")

@@ -8,9 +8,10 @@ from scipy.ndimage import gaussian_filter
 
 import skyreconnet
 from pipelines.train_skyreconnet import main
-from resunet_cmb.common import fitting
-from skyreconnet.grids import Sphere
-from skyreconnet.network import feeds, training
+from resunet_cmb.common.geometry import Healpix
+from resunet_cmb.common.learning import fit
+from resunet_cmb.common.learning.recipe import Schedule
+from skyreconnet.training import feeds, presets, run
 
 
 def test_a_killed_run_on_images_resumes_and_its_model_fills_other_sizes(
@@ -20,17 +21,19 @@ def test_a_killed_run_on_images_resumes_and_its_model_fills_other_sizes(
     np.save(tmp_path / "images.npy", images)
     line = f"--data {tmp_path}/images.npy --out {tmp_path}/run --epochs 3 --steps-per-epoch 10"
     line += " --width 2 --batch-size 2"
-    recipe_for, write_csv = training.recipe_for, fitting.write_csv
+    recipe_for, write_csv = presets.recipe_for, fit.write_csv
 
     def killed_after_writing(*arguments):
         write_csv(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(training, "recipe_for", partial(recipe_for, levels=1, steps=2))
+    monkeypatch.setattr(run, "recipe_for", partial(recipe_for, levels=1, steps=2))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fitting, "write_csv", killed_after_writing)
+        patch.setattr(fit, "write_csv", killed_after_writing)
         main(line.split())
     assert not (tmp_path / "run" / "model.keras").exists()
+    with pytest.raises(ValueError, match="epochs was 3, and is now 5"):
+        main([*line.split(), "--resume", "--epochs", "5"])
     main([*line.split(), "--resume"])
 
     assert "Resuming after epoch 1" in capsys.readouterr().out
@@ -47,12 +50,31 @@ def test_a_killed_run_on_images_resumes_and_its_model_fills_other_sizes(
     assert np.std((mean - image)[~seen]) < 0.6 * image.std()
 
 
+def test_the_fast_network_learns_on_a_sphere_and_scores_the_same_once_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "recipe_for", partial(presets.recipe_for, levels=1, stages=1, steps=4))
+    line = f"--nside 8 --width 2 --epochs 3 --steps-per-epoch 15 --test-maps 3 --out {tmp_path}/a"
+    main(line.split())
+    history = list(csv.DictReader((tmp_path / "a" / "history.csv").read_text().splitlines()))
+    assert float(history[-1]["val_loss"]) < float(history[0]["val_loss"])
+    main(f"--score {tmp_path}/a/model.keras --test-maps 3 --out {tmp_path}/b".split())
+    trained, saved = (
+        json.loads((tmp_path / name / "scores.json").read_text())["error_in_mask"] for name in "ab"
+    )
+    assert saved == pytest.approx(trained, rel=1e-3)
+    assert saved["exact, true spectrum"] < saved["zeros"]
+    assert saved["network"] < saved["zeros"]
+    assert sorted(path.name for path in (tmp_path / "b").iterdir()) == [
+        "scores.json",
+        "summary.png",
+    ]
+
+
 def test_the_paper_preset_is_the_papers_schedule():
-    data = feeds.paper_skies(Sphere(16), 0)
-    recipe = training.recipe_for("paper", data, 1)
+    data = feeds.paper_skies(Healpix(16), 0)
+    recipe = presets.recipe_for("paper", data, 1)
     assert (data.training_count, len(data.validation)) == (850, 150)
     assert (recipe.batch_size, recipe.learning_rate) == (25, 1e-4)
-    assert recipe.schedule == fitting.Schedule(
+    assert recipe.schedule == Schedule(
         epochs=10_000,
         steps_per_epoch=34,
         plateau_patience=50,

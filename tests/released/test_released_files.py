@@ -3,12 +3,14 @@
 import tarfile
 from pathlib import Path
 
+import healpy as hp
 import numpy as np
 import pytest
 
 import resunet_cmb
 import skyreconnet
-from resunet_cmb.common.datasets import open_dataset
+from resunet_cmb.common.io.datasets import open_dataset
+from resunet_cmb.common.io.maps import read_sky
 from tests.helpers import relative_difference
 
 
@@ -59,3 +61,12 @@ def test_a_dataset_holds_the_same_skies(folder, sky, suffix):
     data = open_dataset(folder / f"{sky}{suffix}")
     assert (data.header.sky, data.header.count, data.header.seed) == (sky, 3, 3)
     np.testing.assert_equal(data.read(range(3)), expected_of(folder, sky))
+
+
+def test_a_fill_opens_with_both_of_its_samples(folder):
+    for number in (0, 1):
+        sky = read_sky(folder / "fill.fits", columns=number)
+        np.testing.assert_array_equal(
+            sky.values[0, 0], hp.read_map(folder / "fill.fits", hdu=number + 1)
+        )
+        assert (sky.unit, sky.form.frame, sky.form.nested) == ("uK", "G", True)

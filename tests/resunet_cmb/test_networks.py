@@ -3,9 +3,17 @@ import numpy as np
 import pytest
 
 import resunet_cmb
-from resunet_cmb.networks.fourier_ops import Interpolator, hartley
-from resunet_cmb.networks.paper import in_physical_units
-from tests.helpers import GRID, run_python
+from resunet_cmb.common import operators
+from resunet_cmb.common.geometry import filter_maps
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.theory import Spectra
+from resunet_cmb.estimators.blocks import ResidualBlocks
+from resunet_cmb.estimators.guided.fourier_ops import FourierPlane, Interpolator, hartley
+from resunet_cmb.estimators.guided.stages import gradients_of, undo
+from resunet_cmb.estimators.paper import in_physical_units
+from resunet_cmb.estimators.quadratic.couplings import Weights
+from resunet_cmb.estimators.quadratic.estimator import FourierGradients
+from tests.helpers import GRID, relative_difference, run_python
 
 
 @pytest.mark.parametrize(("outputs", "expected"), [(4, 5_494_028), (3, 5_287_113)])
@@ -40,6 +48,59 @@ def test_the_interpolator_reads_a_wave_between_pixels(order, tolerance):
 
     (found,) = Interpolator([hartley(wave(y, x), y * 0)], 1, order)(dy, dx)
     np.testing.assert_allclose(found, wave(y + dy, x + dx), atol=tolerance)
+
+
+def as_batch(*maps):
+    return [keras.ops.convert_to_tensor(np.asarray(one, np.float32)[None]) for one in maps]
+
+
+def test_the_stages_undo_what_the_simulator_does():
+    sky = resunet_cmb.simulate(0, periodic=True, seed=2)
+    smooth = np.exp(-((GRID.ell / 1000) ** 2))
+    q, u, alpha, tau = filter_maps(np.array([sky.q, sky.u, 5 * sky.alpha, 10 * sky.tau]), smooth)
+    points = np.indices(GRID.shape).astype(float)
+
+    def deflection(y, x):
+        return 1.5 * np.array([np.sin(2 * np.pi * x / 64), np.cos(2 * np.pi * (x + y) / 128)])
+
+    distorted = operators.screen(operators.rotate(q + 1j * u, alpha), tau)
+    observed = operators.lens(distorted, points, deflection(*points))
+    at_source = deflection(*points)
+    for _ in range(10):
+        at_source = deflection(*(points - at_source))
+    ones = np.ones(GRID.shape)
+    pairs = [hartley(*as_batch(observed.real, observed.imag)), hartley(*as_batch(ones, ones))]
+    alpha_modes, tau_modes = hartley(*as_batch(alpha, tau))
+    fields = alpha_modes, None, tau_modes
+    found_q, found_u, _ = undo(Interpolator(pairs, 3, 2), fields, as_batch(*at_source))
+    assert relative_difference([observed.real, observed.imag], [q, u]) > 0.3
+    assert relative_difference([found_q[0], found_u[0]], [q, u]) < 2e-3
+
+
+def test_the_stages_first_gradient_is_the_quadratic_estimator():
+    sky, plane = resunet_cmb.simulate(1.0, periodic=True, seed=3), FourierPlane(GRID)
+    used, noise = GRID.resolved & (GRID.ell > 0), Experiment.of(1.0).noise_power(GRID.ell)
+    signal = GRID.on_modes(Spectra.of().ee)
+    weights = Weights(GRID, signal, used / (signal + noise), used / (10 * noise), 1.0 * used)
+    e, b = plane.to_eb(*as_batch(sky.q, sky.u))
+    wiener_e = e * (signal * weights.e).astype(np.float32)
+    slopes = [plane.e_to_qu(wiener_e * k, mirrored=True) for k in plane.wavevector]
+    residual = plane.to_qu(0 * e, b * weights.b.astype(np.float32))
+    found = gradients_of(
+        residual, plane.e_to_qu(wiener_e), slopes, as_batch(*[1 + 0 * sky.q] * 3), plane
+    )
+    modes = [np.fft.rfft2(hartley(part, part)[0][0]) for part in (e, b)]
+    expected = np.fft.irfft2(FourierGradients(weights, with_ee=False)(*modes)[0])
+    for ours, theirs in zip(found, expected, strict=True):
+        assert relative_difference(hartley(ours, ours)[0][0], theirs) < 1e-4
+
+
+def test_the_subsampled_shortcut_is_a_strided_convolution():
+    maps = np.random.default_rng(0).standard_normal((1, 8, 8, 3)).astype(np.float32)
+    source, target = keras.Input((8, 8, 3)), keras.Input((4, 4, 5))
+    model = keras.Model([target, source], ResidualBlocks().add_shortcut(target, source, stride=2))
+    strided = keras.ops.conv(maps, model.weights[0], strides=2) / np.sqrt(1 + 1e-3)
+    np.testing.assert_allclose(model([np.zeros((1, 4, 4, 5), "float32"), maps]), strided, atol=1e-5)
 
 
 def test_jax_gives_the_same_maps(tmp_path, monkeypatch):

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import resunet_cmb
-from resunet_cmb.common.experiment import Experiment
-from resunet_cmb.common.flat_simulation import DISTORTIONS, Simulator
-from resunet_cmb.common.flat_sky import Grid, eb_to_qu, filter_maps
-from resunet_cmb.common.spectra import ELL, Spectra
-from resunet_cmb.patches import Patch
-from resunet_cmb.quadratic.couplings import Couplings
-from resunet_cmb.quadratic.forecasts import Theory, forecast
-from resunet_cmb.quadratic.pure_modes import pure_modes
-from resunet_cmb.scoring import BANDS
+from resunet_cmb.common.flat_skies import DISTORTIONS, Simulator
+from resunet_cmb.common.geometry import Flat, eb_to_qu, filter_maps
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.theory import ELL, Spectra
+from resunet_cmb.estimators.interface import Patch
+from resunet_cmb.estimators.pure_modes import pure_modes
+from resunet_cmb.estimators.quadratic.couplings import Couplings
+from resunet_cmb.estimators.quadratic.forecasts import Theory, forecast
+from resunet_cmb.evaluation.scoring import BANDS
 from tests.helpers import GRID, band_means, mean_power, relative_difference, scores_of
 
 ONE = Experiment.of(1.0)
@@ -23,7 +23,7 @@ def estimate(skies, **options):
 
 
 def test_the_responses_equal_a_direct_sum():
-    grid = Grid((24, 24))
+    grid = Flat((24, 24))
     e_weight, b_weight = (np.exp(-((grid.ell / s) ** 2)) * (grid.ell > 0) for s in (900, 1100))
     ell = grid.wavevector[1] + 1j * grid.wavevector[0]
     big, other = ell[1, 2], ell[1, 2] - ell
@@ -87,7 +87,8 @@ def test_hardening_removes_the_lensing_from_tau():
     for harden in (False, True):
         first, second = (estimate(s, periodic=True, harden=harden).tau for s in (plus, minus))
         leaks.append(scores_of(plus.kappa, first - second).response("field", (100, 400, 900)).value)
-    assert abs(leaks[1][0]) < 0.2 * abs(leaks[0][0])
+    print(leaks)
+    assert np.all(abs(leaks[1]) < 0.2 * abs(leaks[0]))
 
 
 def test_ee_lowers_the_noise_of_kappa_and_leaves_its_response():

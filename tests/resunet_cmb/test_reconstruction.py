@@ -1,16 +1,17 @@
 import json
 import zipfile
 
+import keras
 import numpy as np
 import pytest
 
 import resunet_cmb
-from resunet_cmb.common.experiment import Experiment
-from resunet_cmb.common.flat_simulation import FIELDS, Simulator
-from resunet_cmb.common.flat_sky import filter_maps
-from resunet_cmb.common.model_archive import RECORD_MEMBER
-from resunet_cmb.common.spectra import ELL, Spectra
-from resunet_cmb.quadratic.forecasts import forecast
+from resunet_cmb.common.flat_skies import FIELDS, Simulator
+from resunet_cmb.common.geometry import filter_maps
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.learning.archive import RECORD_MEMBER
+from resunet_cmb.common.theory import ELL, Spectra
+from resunet_cmb.estimators.quadratic.forecasts import forecast
 from tests.helpers import GRID, band_means, correlation, mean_power, relative_difference, scores_of
 
 SKIES = resunet_cmb.simulate(1.0, count=48, seed=11)
@@ -42,7 +43,7 @@ def test_the_shipped_model_is_near_the_iterated_limit(found):
     [
         (20.0, 2.0, "kappa", (100, 600), 1.3),
         (0.2, 1.0, "kappa", (250, 1500), 1.4),
-        (0.0, 0.0, "alpha", (50, 500), 4.0),
+        (0.0, 0.0, "alpha", (50, 500), 1.6),
     ],
 )
 def test_the_other_experiments_are_served(noise, beam, name, edges, limit):
@@ -51,6 +52,16 @@ def test_the_other_experiments_are_served(noise, beam, name, edges, limit):
     assert (
         noise_over_iterated(skies, found, name, Experiment(noise, beam), edges, noise > 1) < limit
     )
+
+
+def test_the_tau_map_responds_to_screening_with_one():
+    """τ is far below the noise, so pairs of skies that differ in its sign show the response."""
+    simulator = Simulator(Experiment.of(1.0))
+    plus, minus = (simulator.skies(14, range(16), scale={"tau": sign}) for sign in (1, -1))
+    first, second = (resunet_cmb.reconstruct(s.q, s.u, 1.0).unbiased() for s in (plus, minus))
+    scores = scores_of(plus.tau, (first.tau - second.tau) / 2, first.window)
+    np.testing.assert_allclose(scores.response("field", (100, 500, 1200)).value, 1, atol=0.12)
+    assert np.all(scores.correlation("field", (100, 500, 1200)).value > 0.7)
 
 
 def test_unbiased_maps_respond_with_one(found):
@@ -98,6 +109,11 @@ def test_predict_and_a_loaded_model_give_the_same_maps(found):
     np.testing.assert_allclose(
         resunet_cmb.reconstruct(Q, U, 1.0, model=model).e, found.e[0], atol=1e-3
     )
+    batches = []
+    counter = keras.callbacks.LambdaCallback(on_predict_batch_end=lambda n, _: batches.append(n))
+    in_pairs = model.predict(SKIES.qu[:4], batch_size=2, verbose=0, callbacks=[counter])
+    assert batches == [0, 1]
+    assert relative_difference(in_pairs["kappa"], found.kappa[:4]) < 1e-2
     with pytest.raises(ValueError, match="shape"):
         model.predict(SKIES.qu[:, :64])
 
@@ -140,6 +156,42 @@ def test_tables_of_a_white_noise_and_a_gaussian_beam_equal_the_numbers():
     assert relative_difference(from_tables.kappa, plain.kappa) < 1e-3
 
 
+def filtered_skies(response, count):
+    """Periodic skies at 1 µK-arcmin, whose signal but not noise has been filtered."""
+    skies = resunet_cmb.simulate(0.0, 1.4, count=count, seed=15, periodic=True)
+    noise = np.random.default_rng(0).standard_normal((2, *skies.q.shape)) * 2**0.5 / GRID.pixel
+    return skies, filter_maps(np.array([skies.q, skies.u]), response) + noise
+
+
+def e_response(skies, qu, **options):
+    found = resunet_cmb.reconstruct(*qu, 1.0, periodic=True, **options)
+    return scores_of(skies.e, found.e).response("field", (1500, 2300)).value
+
+
+def test_a_stated_pixel_window_is_divided_out():
+    """The window here is that of square pixels, which averaging finer ones gives."""
+    skies, plain = filtered_skies(np.ones(GRID.shape), 4)
+    _, qu = filtered_skies(np.prod(np.sinc(GRID.wavevector * GRID.step / (2 * np.pi)), axis=0), 4)
+    expected = e_response(skies, plain)
+    assert e_response(skies, qu, pixel_window=True) == pytest.approx(expected, abs=0.01)
+    assert e_response(skies, qu) < expected - 0.04
+
+
+def test_a_stated_transfer_function_is_divided_out():
+    table = np.array([[0, 1], [1000, 1], [2000, 0.8], [7000, 0.8]])
+    skies, plain = filtered_skies(np.ones(GRID.shape), 4)
+    _, qu = filtered_skies(np.interp(GRID.ell, *table.T), 4)
+    expected = e_response(skies, plain)
+    assert e_response(skies, qu, transfer=table) == pytest.approx(expected, abs=0.02)
+    assert e_response(skies, qu) < expected - 0.1
+
+
+def test_a_map_too_small_for_spectra_says_so():
+    sky = resunet_cmb.simulate(1.0, shape=32)
+    with pytest.raises(ValueError, match="too small for spectra"):
+        resunet_cmb.quadratic_estimate(sky.q, sky.u, 1.0, lmax=500).spectra()
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "cause"),
     [
@@ -150,7 +202,7 @@ def test_tables_of_a_white_noise_and_a_gaussian_beam_equal_the_numbers():
         ((Q, -U, 1.0), {}, "sign"),
         ((Q * GRID.paper_taper(), U * GRID.paper_taper(), 1.0), {}, "untapered"),
         ((Q, U[:64], 1.0), {}, "one shape"),
-        ((Q[0], U[0], 1.0), {}, "shape"),
+        ((Q[0], U[0], 1.0), {}, "neither a HEALPix map"),
         ((Q * np.nan, U, 1.0), {}, "No pixel"),
         ((Q, U, 1.0), {"mask": 2 * HOLES}, "between 0 and 1"),
         ((Q, U, 1.0), {"mask": HOLES[1:]}, "shape"),

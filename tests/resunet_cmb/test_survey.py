@@ -9,15 +9,21 @@ from hypothesis import strategies as st
 from pixell import enmap, utils
 
 import resunet_cmb
-from resunet_cmb.common.flat_sky import Grid, filter_maps, qu_to_eb
-from resunet_cmb.common.spectra import Spectra
-from resunet_cmb.patches import Patch
-from resunet_cmb.quadratic.pure_modes import pure_modes
+from resunet_cmb.common.geometry import (
+    PAPER_PIXEL,
+    Flat,
+    Healpix,
+    filter_maps,
+    qu_to_eb,
+    unit_vectors,
+)
+from resunet_cmb.common.theory import Spectra
+from resunet_cmb.estimators.interface import Patch
+from resunet_cmb.estimators.pure_modes import pure_modes
+from resunet_cmb.spectra.amplitude import AmplitudeFit, PairedPowers
 from resunet_cmb.survey import tiling
-from resunet_cmb.survey.amplitude import AmplitudeFit, PairedPowers
-from resunet_cmb.survey.observation import observe
+from resunet_cmb.survey.observation import observe, observed_sky
 from resunet_cmb.survey.pieces import lay_out
-from resunet_cmb.survey.pixels import HealpixPixels, unit_vectors
 from tests.helpers import correlation, relative_difference
 
 LMAX = 1300
@@ -57,11 +63,11 @@ def curved_map(kind, sphere):
 
 @pytest.mark.parametrize("kind", ["car", "zea", "healpix"])
 def test_a_tile_carries_the_sky_with_its_polarization_basis(sphere, kind):
-    (make,) = lay_out(observe(*curved_map(kind, sphere), 0.2, 0.0))
+    (make,) = lay_out(observe(observed_sky(*curved_map(kind, sphere)), 0.2, 0.0))
     piece = make()
     middle = np.array(piece.patch.grid.shape) // 2
     inner = np.s_[middle[0] - 50 : middle[0] + 50, middle[1] - 50 : middle[1] + 50]
-    grid, qu = Grid((100, 100)), piece.cut(0)[inner]
+    grid, qu = Flat((100, 100)), piece.cut(0)[inner]
     taper = grid.paper_taper()
     e, _ = qu_to_eb(qu[..., 0] * taper, qu[..., 1] * taper, grid)
     (true_e,) = sphere(*healpy.vec2ang(np.moveaxis(piece.directions(), 0, -1)[inner]), spin=0)
@@ -74,11 +80,11 @@ def test_a_tile_carries_the_sky_with_its_polarization_basis(sphere, kind):
 @given(st.floats(0, np.pi), st.floats(0, 6.28), st.floats(0.1, 3.2))
 def test_every_seen_pixel_lies_well_inside_the_one_tile_that_owns_it(theta, phi, radius):
     pixels, seen = (
-        HealpixPixels(32, False),
+        Healpix(32),
         healpy.query_disc(32, healpy.ang2vec(theta, phi), radius),
     )
     vectors, owners = unit_vectors(*pixels.angles(seen)), np.zeros(len(seen))
-    for tile in tiling.cover(pixels, seen):
+    for tile in tiling.cover(pixels, seen, PAPER_PIXEL):
         x, y, z = tile.frame @ vectors
         latitude, longitude = np.arctan2(z, np.hypot(x, y)), np.arctan2(y, x)
         bottom, top, left, right = tile.cell
@@ -106,7 +112,7 @@ def test_tiles_blend_to_what_one_patch_gives(monkeypatch):
 def test_finer_pixels_give_the_same_lensing():
     sky = resunet_cmb.simulate(1.0, shape=200, pixel=1.5, seed=3)
     found = resunet_cmb.quadratic_estimate(sky.q, sky.u, 1.0, pixel=1.5)
-    smooth = (Grid((200, 200), 1.5).ell < 600).astype(np.float32)
+    smooth = (Flat((200, 200), 1.5).ell < 600).astype(np.float32)
     truth, estimate = (
         filter_maps(maps, smooth) for maps in (sky.kappa * found.window, found.kappa)
     )
@@ -116,7 +122,7 @@ def test_finer_pixels_give_the_same_lensing():
 
 def test_modes_below_lmin_do_not_matter():
     sky = resunet_cmb.simulate(1.0, seed=4)
-    stripes = 5 * np.sin(np.arange(128) * Grid().step * 60)
+    stripes = 5 * np.sin(np.arange(128) * Flat().step * 60)
     clean, striped = (
         resunet_cmb.quadratic_estimate(sky.q + extra, sky.u, 1.0, lmin=300)
         for extra in (0, stripes)

@@ -1,13 +1,15 @@
 import healpy as hp
 import numpy as np
 import pytest
+from astropy import units
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pixell import enmap
 
+from resunet_cmb.common.geometry import Flat, Healpix
 from skyreconnet import inpaint
 from skyreconnet.diffusive import DiffusiveFill
-from skyreconnet.exact import memory
-from skyreconnet.grids import Plane, Sphere
+from skyreconnet.gaussian import memory
 from tests.skyreconnet.references import (
     band_and_holes,
     dense_covariance,
@@ -62,7 +64,7 @@ def test_with_an_estimated_spectrum_the_error_is_least_and_samples_have_the_righ
         sky = noisy_sky(32, rng)
         fill = inpaint(sky, seen, seed=seed)
         told = inpaint(sky, seen, samples=0, cl=toy_spectra(32)[0], noise=2 * arcmin(32))
-        fills = fill.mean, told.mean, DiffusiveFill(Sphere(32), seen)(sky)
+        fills = fill.mean, told.mean, DiffusiveFill(Healpix(32), seen)(sky)
         errors.append([np.mean((values - sky)[~seen] ** 2) for values in fills])
         spectra.append([hp.anafast(m, lmax=64)[20:] for m in (fill.samples[0], fill.mean, sky)])
     estimated, best, diffusive = np.mean(errors, axis=0)
@@ -120,7 +122,7 @@ def test_a_smooth_image_is_filled_far_better_than_by_diffusion():
     modes = np.fft.fft2(rng.normal(size=(96, 96))) * np.exp(-(kx**2 + ky**2) / 0.02)
     image = np.fft.ifft2(modes).real[:48, :64]
     seen = np.kron(rng.random((16, 16)) > 0.15, np.ones((3, 4))) > 0
-    diffusive = DiffusiveFill(Plane(48, 64), seen.ravel())(image.ravel()).reshape(48, 64)
+    diffusive = DiffusiveFill(Flat((48, 64)), seen.ravel())(image.ravel()).reshape(48, 64)
     assert np.std(inpaint(image, seen).mean - image) < 0.5 * np.std(diffusive - image)
 
 
@@ -134,7 +136,7 @@ SEEN = band_and_holes(8, np.random.default_rng(7))
         ({"mask": np.zeros(768)}, "mask is empty"),
         ({"mask": np.ones(768)}, "Nothing is hidden"),
         ({"mask": 255.0 * SEEN}, "between 0 and 1"),
-        ({"mask": SEEN[:192]}, "must match"),
+        ({"mask": SEEN.reshape(24, 32)}, "must match"),
         ({"sky": SKY[:-1]}, "12 Nside²"),
         ({"sky": np.array([SKY, SKY])}, "one sky at a time"),
         ({"samples": -1}, "whole number"),
@@ -163,3 +165,76 @@ def test_a_job_too_large_for_the_memory_is_refused(monkeypatch):
     monkeypatch.setattr(memory, "bytes_available", lambda: 1e9)
     with pytest.raises(ValueError, match=r"needs about 6\.1 GB"):
         inpaint(SKY, SEEN, samples=10**6)
+
+
+def test_any_nside_in_ring_is_filled_as_a_dense_solve_fills_it():
+    rng = np.random.default_rng(8)
+    sky, seen = noisy_sky(6, rng), band_and_holes(6, rng)
+    covariance = dense_covariance(6, toy_spectra(6))[:432, :432] + 4 * np.eye(432)
+    fill = inpaint(sky, seen, cl=toy_spectra(6)[0], noise=2 * arcmin(6), tolerance=1e-7, samples=0)
+    np.testing.assert_allclose(fill.mean, dense_fill(sky, seen, covariance, 6)[0], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"sky": SKY * units.uK},
+        {"sky": np.ma.masked_array(SKY, ~SEEN), "mask": None},
+        {"sky": np.ma.masked_array(SKY * units.uK, ~SEEN), "mask": None},
+        {"sky": list(SKY)},
+        {"mask": np.where(SEEN, 1, hp.UNSEEN)},
+        {"mask": np.where(SEEN, 1.04, -0.03)},
+        {"mask": np.ma.masked_array(np.ones(768), ~SEEN)},
+        {"mask": hp.ud_grade(1.0 * SEEN, 32)},
+    ],
+)
+def test_the_objects_that_users_hold_give_the_plain_arrays_fill(given):
+    found = inpaint(**{"sky": SKY, "mask": SEEN} | given, samples=0).mean
+    np.testing.assert_array_equal(found, inpaint(SKY, SEEN, samples=0).mean)
+
+
+def test_a_nested_array_comes_back_nested_and_is_refused_as_ring():
+    rng = np.random.default_rng(9)
+    sky, seen = noisy_sky(16, rng), band_and_holes(16, rng)
+    nested = hp.reorder([sky, seen], r2n=True)
+    found, expected = inpaint(*nested, nest=True, seed=1), inpaint(sky, seen, seed=1)
+    np.testing.assert_array_equal(found.samples[0], hp.reorder(expected.samples[0], r2n=True))
+    with pytest.raises(ValueError, match="join up only as NESTED"):
+        inpaint(*nested)
+    with pytest.raises(ValueError, match="join up only as RING"):
+        inpaint(sky, seen, nest=True)
+
+
+def test_an_enmap_comes_back_as_one_and_its_mask_may_be_mirrored():
+    shape, wcs = enmap.geometry(pos=(0, 0), shape=(24, 32), res=1e-3)
+    image = enmap.enmap(np.random.default_rng(0).normal(size=shape).cumsum(0).cumsum(1), wcs)
+    mask = enmap.ones(shape, wcs)
+    mask[3:8, 4:9] = 0
+    fill = inpaint(image, mask[::-1, ::-1])
+    assert fill.mean.wcs is wcs and fill.samples.wcs is wcs
+    np.testing.assert_array_equal(fill.mean, inpaint(np.array(image), np.array(mask)).mean)
+
+
+def test_the_wrong_sign_of_u_is_noticed():
+    rng = np.random.default_rng(10)
+    cl = toy_spectra(32)
+    sky, seen = noisy_sky(32, rng, cl, 0.01), band_and_holes(32, rng)
+    with pytest.raises(ValueError, match="other sign of U"):
+        inpaint(sky * [[1], [1], [-1]], seen)
+
+
+def test_a_variance_in_another_unit_than_an_unlabelled_map_is_converted_or_refused():
+    expected = inpaint(SKY, SEEN, variance=np.full(768, 4.0), samples=0).mean
+    in_kelvin = np.full(768, 4e-12) * units.K**2
+    with pytest.warns(UserWarning, match="taken to be in µK"):
+        np.testing.assert_allclose(inpaint(SKY, SEEN, variance=in_kelvin).mean, expected, atol=0.01)
+        with pytest.raises(ValueError, match="`unit`"):
+            inpaint(SKY * 1e-6, SEEN, variance=in_kelvin)
+
+
+def test_a_beam_table_equals_its_width():
+    options = {"cl": toy_spectra(8)[0] / hp.gauss_beam(np.radians(4), 23) ** 2, "samples": 0}
+    table = np.c_[np.arange(24), 1e-7 * hp.gauss_beam(np.radians(4), 23), np.zeros(24)]
+    with pytest.warns(UserWarning, match="normalised|left out"):
+        found = inpaint(SKY, SEEN, beam=table, **options).mean
+    np.testing.assert_allclose(found, inpaint(SKY, SEEN, beam=240, **options).mean, atol=0.01)

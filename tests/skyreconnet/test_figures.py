@@ -2,7 +2,7 @@ import healpy as hp
 import numpy as np
 import pytest
 
-from resunet_cmb.common.figure_files import load_numbers, picture, save_numbers
+from resunet_cmb.common.plotting import load_numbers, picture, save_numbers
 from skyreconnet.figures import FIGURES, study, trials
 
 

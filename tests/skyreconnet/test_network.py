@@ -4,20 +4,20 @@ import pytest
 from keras import ops
 
 import skyreconnet
+from resunet_cmb.common.geometry import Healpix
 from skyreconnet.diffusive import DiffusiveFill
-from skyreconnet.grids import Sphere
 from skyreconnet.masks import named_mask
-from skyreconnet.network.loss import mse_and_ssim
 from skyreconnet.network.storage import model_record
 from skyreconnet.network.transforms import KNOTS, SphereTransform
-from skyreconnet.skies import PAPER_OBSERVATION, TEST, TEST_OBSERVATION, numbered_sky
+from skyreconnet.skies import PAPER_VIEWING, TEST, TEST_VIEWING, numbered_sky
+from skyreconnet.training.loss import mse_and_ssim
 
-SPHERE = Sphere(64)
+SPHERE = Healpix(64)
 SEEN = named_mask("circles", SPHERE, 5)
 
 
 def unseen_sky(index):
-    return numbered_sky(SPHERE, TEST_OBSERVATION, 5, TEST, index)[0]
+    return numbered_sky(SPHERE, TEST_VIEWING, 5, TEST, index)[0]
 
 
 def test_the_loss_is_the_papers_equations_3_to_5():
@@ -32,7 +32,7 @@ def test_the_loss_is_the_papers_equations_3_to_5():
 def test_the_networks_transform_filters_as_healpy_does():
     sky = np.random.default_rng(1).normal(size=(1, 3072)).astype("float32")
     gains = np.exp(-3 * KNOTS, dtype="float32")
-    transform = SphereTransform(Sphere(16))
+    transform = SphereTransform(Healpix(16))
     modes = transform.analysis(transform.arrange(sky)) * transform.gains(gains[None])
     filtered = ops.convert_to_numpy(transform.restore(transform.synthesis(modes)))[0]
     alm = hp.almxfl(hp.map2alm(sky[0], iter=0), np.interp(np.arange(48) / 47, KNOTS, gains))
@@ -46,7 +46,7 @@ def test_the_papers_network_has_four_unets_of_mixed_layers_and_ignores_what_is_h
     assert model.get_layer("unet4_pool4").output.shape[1:3] == (3, 1)
     for layer in (model.get_layer(f"unet{n}_out") for n in range(1, 5)):
         layer.set_weights([np.ones_like(weight) for weight in layer.get_weights()])
-    seen = named_mask("circles", Sphere(16), 0)
+    seen = named_mask("circles", Healpix(16), 0)
     sky = np.random.default_rng(2).normal(size=3072)
     skies = np.array([sky, np.where(seen, 100 * sky, np.nan)], "float32")
     filled = ops.convert_to_numpy(model([skies, np.array([seen, seen], "float32")]))
@@ -70,7 +70,7 @@ def test_the_shipped_network_nears_the_exact_fill_and_its_samples_have_the_right
 
 def test_the_shipped_network_is_stable_near_the_poles_of_a_noiseless_sky():
     """There HEALPix aliases the highest ℓ, and filter steps that are too bold diverge."""
-    sky = numbered_sky(SPHERE, PAPER_OBSERVATION, 5, TEST, 0)[0]
+    sky = numbered_sky(SPHERE, PAPER_VIEWING, 5, TEST, 0)[0]
     seen = named_mask("galactic", SPHERE, 5)
     polar = ~seen & (np.abs(hp.pix2vec(64, np.arange(SPHERE.size))[2]) > 0.7)
     mean = skyreconnet.inpaint(sky, seen, method="network", samples=0).mean
@@ -99,5 +99,5 @@ def test_the_shipped_model_records_its_training_and_refuses_a_finer_map():
         1,
     )
     finer = hp.ud_grade(unseen_sky(0), 128)
-    with pytest.raises(ValueError, match="--degrade"):
+    with pytest.raises(ValueError, match="degrade"):
         skyreconnet.inpaint(finer, finer > 0, method="network")

@@ -1,0 +1,1 @@
+"""The cases that `pipelines.benchmark` times."""

@@ -1,7 +1,0 @@
-"""Datasets of skies: one schema, HDF5 or TFRecord, written and read without holding them."""
-
-from resunet_cmb.common.datasets.header import Header
-from resunet_cmb.common.datasets.reading import Dataset, open_dataset
-from resunet_cmb.common.datasets.writing import write_dataset
-
-__all__ = ["Dataset", "Header", "open_dataset", "write_dataset"]

@@ -1,0 +1,218 @@
+"""Simulated flat patches: P_obs = beam * [exp(-τ + 2iα) P](x + ∇φ) + noise, with P = Q + iU."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import fft
+
+from resunet_cmb.common.geometry import Flat, filter_maps
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.operators import lens, rotate_and_screen, smooth, without_shift
+from resunet_cmb.common.orphics_engine import OrphicsEngine
+from resunet_cmb.common.theory import Spectra
+
+DISTORTIONS = ("alpha", "kappa", "tau")
+FIELDS = (*DISTORTIONS, "e")
+ENGINES = ("fft", "orphics")
+BOX_WIDTH = 1.5  # a cut patch comes from a periodic sky at least this much wider
+_BEAM_MARGIN = 6  # pixels, besides twice the beam's width
+
+
+def output_fields(outputs: int) -> tuple[str, ...]:
+    if outputs not in (3, 4):
+        raise ValueError(f"outputs must be 4, or 3 for the network without α, not {outputs}.")
+    return FIELDS[-outputs:]
+
+
+class Stream(IntEnum):
+    """Separate families of skies, so that no seed lets one purpose see the skies of another."""
+
+    USER = 0
+    TRAINING = 1
+    VALIDATION = 2
+    CALIBRATION = 3
+    SCORING = 4
+    FIXED_FIELDS = 5
+    MASKS = 6
+    PRIMORDIAL_B = 7
+    LONG_MODES = 8
+    VALIDATION_MASKS = 9
+
+
+def sky_rng(seed: int, stream: Stream, index: int) -> np.random.Generator:
+    """The generator of one sky, which depends on nothing but these three numbers."""
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be a whole number, 0 or more, not {seed!r}.")
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), int(index))))
+
+
+class Sky(NamedTuple):
+    """Observed Q and U (µK) and the truth: α (radians), κ, τ and primordial E (µK). Untapered."""
+
+    q: np.ndarray
+    u: np.ndarray
+    alpha: np.ndarray
+    kappa: np.ndarray
+    tau: np.ndarray
+    e: np.ndarray
+
+    @property
+    def qu(self) -> np.ndarray:
+        """Q and U as a network takes them, [..., y, x, 2]."""
+        return np.stack([self.q, self.u], axis=-1)
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """Draws skies of one kind. Sky number i of a seed never depends on which others are drawn."""
+
+    experiment: Experiment
+    spectra: Spectra = field(default_factory=Spectra.of)
+    grid: Flat = field(default_factory=Flat)
+    periodic: bool = False
+    null_fraction: float = 0.0  # the chance that a sky's null_fields are zero
+    null_fields: tuple[str, ...] = ("alpha",)
+    rotation: float = 0.0  # a uniform α in radians
+    rotation_scatter: float = 0.0  # the deviation of a further, random uniform α
+    fixed_fields: int | None = None  # a seed for one α, κ and τ under every sky
+    engine: str = "fft"
+
+    def __post_init__(self) -> None:
+        if self.engine not in ENGINES:
+            raise ValueError(f"engine must be 'fft' or 'orphics', not {self.engine!r}.")
+        if not 0 <= self.null_fraction <= 1:
+            raise ValueError(f"null_fraction must lie between 0 and 1, not {self.null_fraction}.")
+        if not math.isfinite(self.rotation + self.rotation_scatter):
+            raise ValueError(f"rotation must be an angle in radians, not {self.rotation}.")
+
+    @cached_property
+    def box(self) -> Flat:
+        """The periodic sky from whose corner the patch is cut."""
+        if self.periodic:
+            return self.grid
+        ny, nx = (fft.next_fast_len(math.ceil(BOX_WIDTH * n), real=True) for n in self.grid.shape)
+        return Flat((ny, nx), self.grid.pixel)
+
+    def skies(self, seed: int, indices: Iterable[int], **options: Any) -> Sky:
+        """Return the skies with these numbers, along a leading axis."""
+        indices = list(indices)
+        maps = np.empty((len(Sky._fields), len(indices), *self.grid.shape), np.float32)
+        for row, index in enumerate(indices):
+            maps[:, row] = self.sky(seed, index, **options)
+        return Sky(*maps)
+
+    def sky(
+        self,
+        seed: int,
+        index: int = 0,
+        *,
+        stream: Stream = Stream.USER,
+        scale: Mapping[str, float] | None = None,
+        primordial_b: np.ndarray | None = None,
+        noise_scale: np.ndarray | float = 1.0,
+    ) -> Sky:
+        """Return one sky.
+
+        Args:
+            scale: Factors on α, κ, τ or E. All else is unchanged, which makes paired skies.
+            primordial_b: A B map on `box`, to add before the distortions.
+            noise_scale: A factor on the noise in each pixel.
+        """
+        rng = sky_rng(seed, stream, index)
+        is_null = rng.random() < self.null_fraction
+        rotation = self.rotation + self.rotation_scatter * rng.standard_normal()
+        modes = self._draw_modes(rng)
+        if self.fixed_fields is not None:
+            modes[:3] = self._draw_modes(sky_rng(self.fixed_fields, Stream.FIXED_FIELDS, 0))[:3]
+        modes[0, 0, 0] = rotation * math.prod(self.box.shape)
+        factors = dict(scale or {}) | (dict.fromkeys(self.null_fields, 0.0) if is_null else {})
+        for name, factor in factors.items():
+            modes[FIELDS.index(name)] *= factor
+        truth = fft.irfft2(modes, self.box.shape)
+        observed = self._engine.observe(modes, truth, primordial_b)
+        ny, nx = self.grid.shape
+        q, u = observed[:, :ny, :nx] + noise_scale * draw_noise(self.experiment, self.grid, rng=rng)
+        return Sky(q, u, *truth[:, :ny, :nx])
+
+    def _draw_modes(self, rng: np.random.Generator) -> np.ndarray:
+        white = rng.standard_normal((*self._amplitudes.shape, 2), dtype=np.float32)
+        return white.view(np.complex64)[..., 0] * self._amplitudes
+
+    @cached_property
+    def _amplitudes(self) -> np.ndarray:
+        """The deviation of each part of each mode that `irfft2` reads, [field, y, x // 2 + 1].
+
+        A mode of `fft2` has <|a|²> = C_ℓ Ω_map / Ω_pixel², half of it in each part.
+        """
+        box, spectra = self.box, self.spectra
+        curves = (spectra.alpha, spectra.kappa, spectra.tau, spectra.ee)
+        power = np.stack([box.on_modes(curve) * box.resolved for curve in curves])
+        variance = power[..., : box.shape[1] // 2 + 1] * box.area / box.step**4 / 2
+        variance[..., 0] *= 2  # irfft2 keeps only the Hermitian half of this column
+        return np.sqrt(variance).astype(np.float32)
+
+    @cached_property
+    def _engine(self) -> Any:
+        if self.engine == "orphics":
+            return OrphicsEngine(self.box, self.grid, self.experiment)
+        return FourierEngine(self.box, self.grid, self.experiment)
+
+
+shared_simulator = lru_cache(maxsize=32)(Simulator)
+"""Equal arguments give the same simulator, so that its filters are built once."""
+
+
+def draw_noise(experiment: Experiment, grid: Flat, *, rng: np.random.Generator) -> np.ndarray:
+    """Return noise in Q and U in µK, [2, y, x]. If white, its variance is 2 Δ_T² / Ω_pixel."""
+    white = rng.standard_normal((2, *grid.shape), dtype=np.float32)
+    if experiment.noise_curve is None and not experiment.is_band_limited:
+        return white * np.float32(np.sqrt(experiment.noise_power(np.zeros(()))) / grid.step)
+    amplitude = np.sqrt(experiment.noise_power(grid.ell)) * experiment.band(grid.ell)
+    return filter_maps(white, amplitude / grid.step)
+
+
+class FourierEngine:
+    """Distorts and smooths a primordial sky, lensing it by band-limited interpolation."""
+
+    def __init__(self, box: Flat, patch: Flat, experiment: Experiment) -> None:
+        self.box, self.patch = box, patch
+        half = np.s_[..., : box.shape[1] // 2 + 1]
+        self.qu_per_e = np.stack([box.spin.real, box.spin.imag])[half].astype(np.float32)
+        self.deflection_per_kappa = (1j * box.deflection_per_kappa[half]).astype(np.complex64)
+        # Only the patch and what the beam reaches is lensed. The patch stays in the corner.
+        margin = _BEAM_MARGIN + math.ceil(2 * experiment.beam / patch.pixel)
+        sides = [fft.next_fast_len(n + 2 * margin) for n in patch.shape]
+        is_local = experiment.transfer_curve is None and not experiment.is_band_limited
+        if not is_local or np.greater(sides, box.shape).any():
+            sides = list(box.shape)
+        kept = [
+            np.roll(np.arange(-margin, side - margin), -margin) % whole
+            for side, whole in zip(sides, box.shape, strict=True)
+        ]
+        self.lensed = np.add.outer(kept[0] * box.shape[1], kept[1])
+        self.positions = np.array(np.meshgrid(*kept, indexing="ij"), np.float32)
+        ell = Flat(self.lensed.shape, box.pixel).ell
+        self.transfer = (experiment.transfer(ell) * experiment.band(ell)).astype(np.float32)
+
+    def observe(
+        self, modes: np.ndarray, truth: np.ndarray, primordial_b: np.ndarray | None
+    ) -> np.ndarray:
+        """Return noiseless Q, U about the patch, from the `rfft2` and the maps of the fields."""
+        qu_modes = self.qu_per_e * modes[3]
+        if primordial_b is not None:
+            qu_modes += np.stack([-self.qu_per_e[1], self.qu_per_e[0]]) * fft.rfft2(primordial_b)
+        q, u = fft.irfft2(qu_modes, self.box.shape)
+        alpha, _, tau, _ = truth
+        deflection = fft.irfft2(self.deflection_per_kappa * modes[1], self.box.shape)
+        deflection = without_shift(
+            deflection.reshape(2, -1).take(self.lensed, axis=1), self.patch.shape
+        )
+        polarization = rotate_and_screen(q, u, alpha, tau)
+        polarization = lens(polarization, self.positions, deflection)
+        polarization = smooth(polarization, self.transfer)
+        return np.stack([polarization.real, polarization.imag])

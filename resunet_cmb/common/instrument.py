@@ -1,0 +1,107 @@
+"""An instrument: its noise and its beam."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from resunet_cmb.common.geometry import ARCMIN, cosine_ramp
+
+PAPER_BEAMS = {0.0: 0.0, 0.2: 1.0, 1.0: 1.4, 2.0: 1.4}
+_ROLL_OFF = 0.1  # the share of lmin and lmax over which the band's filter falls to zero
+LEAST_TRANSFER = 1e-8  # below this, dividing by the beam stops
+_CUT_POWER = 1e-7  # µK²: the noise that stands for what the filter takes away
+
+
+def gaussian_beam(ell: np.ndarray, fwhm: float) -> np.ndarray:
+    """b_ℓ = exp(-ℓ² θ² / (16 ln 2)) on the flat sky, for a FWHM θ of `fwhm` arcmin."""
+    return np.exp(-((fwhm * ARCMIN * ell) ** 2) / (16 * math.log(2)))
+
+
+def spherical_beam(fwhm: float, lmax: int, spin: int = 0) -> np.ndarray:
+    """The same on the sphere for ℓ = 0 to lmax, with ℓ(ℓ + 1) - s² for ℓ², as in healpy."""
+    ell = np.arange(lmax + 1.0)
+    return gaussian_beam(np.sqrt(np.maximum(ell * (ell + 1) - spin**2, 0)), fwhm)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A function of ℓ from a table: linear between its rows and constant beyond them."""
+
+    ell: tuple[float, ...]
+    values: tuple[float, ...]
+
+    @classmethod
+    def of(cls, ell: Any, values: Any) -> "Curve":
+        return cls(tuple(map(float, ell)), tuple(map(float, values)))
+
+    def __call__(self, ell: np.ndarray) -> np.ndarray:
+        return np.interp(ell, self.ell, self.values)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """White noise and a Gaussian beam, which measured curves may refine."""
+
+    noise: float  # Δ_T in µK-arcmin; Q and U have √2 times more
+    beam: float  # FWHM in arcmin
+    noise_curve: Curve | None = None  # C_ℓ of the noise in E and in B, in place of the white level
+    transfer_curve: Curve | None = None  # multiplies the beam
+    pixel_side: float = 0.0  # arcmin, if pixels average the sky and so have a window
+    lmin: float = 0.0
+    lmax: float = math.inf
+
+    def __post_init__(self) -> None:
+        for name, unit in (("noise", "µK-arcmin"), ("beam", "arcmin")):
+            if not 0 <= getattr(self, name) < math.inf:
+                raise ValueError(f"{name} must be 0 or more {unit}, not {getattr(self, name)}.")
+
+    @classmethod
+    def of(cls, noise: float, beam: float | None = None) -> "Experiment":
+        """Return the experiment with this noise, which picks the paper's beam if none is given."""
+        if beam is None and 0 <= noise < math.inf and noise not in PAPER_BEAMS:
+            raise ValueError(
+                f"The paper's experiments have noise 0, 0.2, 1 and 2 µK-arcmin. For {noise:g}, "
+                "also give `beam`, the FWHM in arcmin."
+            )
+        return cls(float(noise), float(PAPER_BEAMS.get(noise, 0.0) if beam is None else beam))
+
+    def __str__(self) -> str:
+        return f"{self.noise:g} µK-arcmin with a {self.beam:g}′ beam"
+
+    def transfer(self, ell: np.ndarray) -> np.ndarray:
+        """What multiplies the sky's modes but not the noise's: beam × pixel window × any table.
+
+        A square pixel of side s has the window sinc(ℓx s/2) sinc(ℓy s/2) ≈ exp(-ℓ² s² / 24).
+        """
+        pixel_window = np.exp(-((ell * self.pixel_side * ARCMIN) ** 2) / 24)
+        beam = gaussian_beam(ell, self.beam) * pixel_window
+        return beam if self.transfer_curve is None else beam * self.transfer_curve(ell)
+
+    @property
+    def is_band_limited(self) -> bool:
+        return self.lmin > 0 or self.lmax < math.inf
+
+    def band(self, ell: np.ndarray) -> np.ndarray:
+        """The filter on sky and noise alike that keeps lmin to lmax."""
+        rising = cosine_ramp((ell / self.lmin - 1) / _ROLL_OFF) if self.lmin else 1
+        return rising * cosine_ramp((1 - ell / self.lmax) / _ROLL_OFF)
+
+    def with_noise_times(self, factor: float) -> "Experiment":
+        """The same instrument with `factor` times the noise in amplitude."""
+        curve = self.noise_curve
+        scaled = curve and Curve.of(curve.ell, factor**2 * np.array(curve.values))
+        return replace(self, noise=self.noise * factor, noise_curve=scaled)
+
+    def noise_power(self, ell: np.ndarray) -> np.ndarray:
+        """C_ℓ of the noise in the Q, U, E or B map, in µK². White noise has 2 Δ_T²."""
+        if self.noise_curve is not None:
+            return self.noise_curve(ell)
+        return np.full(np.shape(ell), 2 * (self.noise * ARCMIN) ** 2)
+
+    def deconvolved_noise(self, ell: np.ndarray) -> np.ndarray:
+        """N_ℓ / b_ℓ² in µK²: the noise with the beam divided out. Outside the band it is huge."""
+        band = self.band(ell)
+        noise = self.noise_power(ell) + (1 - band) * _CUT_POWER
+        return noise / np.maximum(self.transfer(ell) * band**2, LEAST_TRANSFER) ** 2

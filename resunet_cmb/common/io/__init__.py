@@ -1,0 +1,1 @@
+"""Files: maps, masks and weights, tables of ℓ, and datasets."""

@@ -1,0 +1,1 @@
+"""Training and storing networks: one runner, one `model.fit` path and one archive."""

@@ -1,0 +1,131 @@
+"""A flat patch as it was observed, and what every estimator makes of one."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from resunet_cmb.common.flat_skies import Simulator, Sky, shared_simulator
+from resunet_cmb.common.geometry import Flat, filter_maps
+from resunet_cmb.common.instrument import Curve, Experiment
+from resunet_cmb.common.theory import Spectra
+from resunet_cmb.common.workers import ordered_map
+
+_HIGHEST_MODE = 3000.0
+_USABLE_BAND = 0.7  # of the map's own limit in ℓ, up to which L is well measured
+
+Gains = Mapping[str, Curve]
+"""For each field, the function of L by which to multiply its modes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """Patches that were observed alike are equal, so that they can share filters and A_ℓ."""
+
+    experiment: Experiment
+    grid: Flat = field(default_factory=Flat)
+    periodic: bool = False
+    depth: np.ndarray | None = None  # inverse noise variance over the experiment's; 0 if unseen
+
+    @cached_property
+    def seen(self) -> np.ndarray:
+        return np.ones(self.grid.shape, bool) if self.depth is None else self.depth > 0
+
+    @cached_property
+    def digest(self) -> str:
+        depth = b"" if self.depth is None else self.depth.astype(np.float16).tobytes()
+        described = repr((self.experiment, self.grid, self.periodic)).encode()
+        return hashlib.sha256(described + depth).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Patch) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    @property
+    def highest_mode(self) -> float:
+        """The L up to which A_ℓ is applied. Beyond, it would raise noise that pixels then alias."""
+        return min(_HIGHEST_MODE, _USABLE_BAND * self.experiment.lmax)
+
+    def mean_variance(self, weight: np.ndarray) -> float:
+        """The weighted mean of the noise variance over the experiment's."""
+        if self.depth is None or not weight.any():
+            return 1.0
+        return float(np.average(self.seen / np.where(self.seen, self.depth, 1), weights=weight))
+
+    def simulator(self, spectra: Spectra) -> Simulator:
+        return shared_simulator(self.experiment, spectra, self.grid, self.periodic)
+
+    def simulate(self, spectra: Spectra, seed: int, index: int, **options: Any) -> Sky:
+        """Return a sky with this patch's noise. The options are those of `Simulator.sky`."""
+        if self.depth is not None:
+            uneven = self.seen / np.sqrt(np.where(self.seen, self.depth, 1))
+            options["noise_scale"] = options.get("noise_scale", 1) * uneven
+        return self.simulator(spectra).sky(seed, index, **options)
+
+
+class Estimate(NamedTuple):
+    """One patch's fields, before any sharp edge is put on them, so that they can be filtered."""
+
+    fields: dict[str, np.ndarray]  # on a periodic grid that holds the patch
+    border: int  # how far into that grid the patch starts
+    window: np.ndarray  # on the patch
+    edge: np.ndarray  # the factor of the window that the fields still lack
+
+    def unedged(self, name: str) -> np.ndarray:
+        (ny, nx), start = self.window.shape, self.border
+        return self.fields[name][start : start + ny, start : start + nx]
+
+    def on_patch(self) -> dict[str, np.ndarray]:
+        """The estimates of window × field."""
+        return {name: self.unedged(name) * self.edge for name in self.fields}
+
+    def tapered(self, grid: Flat) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The estimates under the paper's taper, and what to multiply a truth by to match them."""
+        taper = grid.paper_taper()
+        if np.array_equal(self.window, taper):
+            return self.on_patch(), taper
+        return {name: maps * taper for name, maps in self.on_patch().items()}, self.window * taper
+
+    def times(self, gains: Gains, pixel: float) -> "Estimate":
+        """Multiply the modes by their gains. A uniform α is measured without bias, and stays."""
+        fields = dict(self.fields)
+        for name in gains.keys() & fields.keys():
+            uniform = np.float32(0)
+            if name == "alpha" and self.border:
+                uniform = np.sum(self.unedged(name) * self.edge) / self.window.sum()
+            gain = _on_modes(gains[name], Flat(fields[name].shape, pixel))
+            fields[name] = filter_maps(fields[name] - uniform, gain) + uniform
+        return self._replace(fields=fields)
+
+
+@lru_cache(maxsize=32)
+def _on_modes(curve: Curve, grid: Flat) -> np.ndarray:
+    return curve(grid.ell).astype(np.float32)
+
+
+class Estimator(ABC):
+    """A network or a quadratic estimator. Calibrations are kept for each, so it is hashable."""
+
+    spectra: Spectra  # those that its filters assume
+
+    @abstractmethod
+    def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
+        """Estimate the fields from one map's Q and U in µK, [y, x, 2]. Gaps may hold anything."""
+
+    def batch(self, maps: Sequence[np.ndarray] | np.ndarray, patch: Patch) -> Iterator[Estimate]:
+        """The same for maps that were observed alike, in order, on every core."""
+        return ordered_map(lambda qu: self(qu, patch), list(maps), threads=True)
+
+    def rough_gains(self, patch: Patch) -> Gains:
+        """What theory expects A_ℓ to be, if it can say."""
+        return {}
+
+    def rotation_noise(self, patch: Patch) -> float:
+        """N_L of α at the longest scales in rad², or NaN if it cannot fit a uniform angle."""
+        return np.nan

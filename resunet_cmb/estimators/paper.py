@@ -1,0 +1,73 @@
+"""ResUNet-CMB as Guzman and Meyers published it, from built-in Keras layers only."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+from keras import layers
+
+from resunet_cmb.common.flat_skies import output_fields
+from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.theory import Spectra
+from resunet_cmb.estimators.blocks import ResidualBlocks
+from resunet_cmb.estimators.compiled import compiled
+from resunet_cmb.estimators.interface import Estimate, Estimator, Patch
+
+Moments = Mapping[str, tuple[float, float]]
+"""The mean and deviation of the tapered q, u and each output."""
+
+
+def build_resunet(outputs: int = 4, width: int = 64) -> keras.Model:
+    """Return the untrained network, from standardised Q, U to standardised fields.
+
+    It takes [n, 128, 128, 2] and returns {field: [n, 128, 128]}, as in figure 1 of the paper.
+
+    Args:
+        outputs: 4 for α, κ, τ and E, or 3 for the earlier network without α.
+        width: Filters in the first block. The paper has 64.
+    """
+    blocks = ResidualBlocks()
+    block, add_shortcut = blocks.block, blocks.add_shortcut
+    qu = keras.Input((*Flat().shape, 2), name="qu")
+    a = add_shortcut(block(block(qu, width, first=True), width), qu)
+    skip = block(a, width)
+    b = add_shortcut(block(skip, 2 * width, stride=2), a, stride=2)
+    c = add_shortcut(block(block(b, 2 * width), 2 * width), b)
+    d = add_shortcut(block(block(c, 4 * width, stride=2), 2 * width, up=True), c)
+    joined = layers.Concatenate()([d, c])
+    e = add_shortcut(block(block(joined, 2 * width), 2 * width), joined)
+    joined = layers.Concatenate()([block(e, width, up=True), skip])
+    f = add_shortcut(block(joined, width), e, up=True)
+    g = block(f, width)
+    branches = {}
+    for name in output_fields(outputs):
+        branch = block(block(add_shortcut(block(g, width), f), width), 1, last=True)
+        branches[name] = layers.Reshape(Flat().shape, name=name, dtype="float32")(branch)
+    return keras.Model(qu, branches, name="resunet")
+
+
+def in_physical_units(network: keras.Model, moments: Moments) -> keras.Model:
+    """Wrap `network` to take untapered Q, U in µK and return taper × field in its own unit."""
+    qu = keras.Input(network.input_shape[1:], name="qu")
+    taper = layers.EinsumDense("byxs,yx->byxs", qu.shape[1:], name="taper", trainable=False)
+    tapered = taper(qu)
+    taper.set_weights([Flat().paper_taper()])
+    mean, deviation = np.array([moments["q"], moments["u"]]).T
+    standard = network(layers.Rescaling(list(1 / deviation), list(-mean / deviation))(tapered))
+    fields = {
+        name: layers.Rescaling(moments[name][1], moments[name][0], name=name)(maps)
+        for name, maps in standard.items()
+    }
+    return keras.Model(qu, fields, name="resunet_cmb")
+
+
+@dataclass(frozen=True)
+class PaperEstimator(Estimator):
+    model: keras.Model  # in physical units
+    spectra: Spectra
+
+    def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
+        fields = compiled(self.model, False)(qu[None].astype(np.float32, copy=False), qu.shape)
+        taper = patch.grid.paper_taper()
+        return Estimate(fields, 0, taper, np.ones_like(taper))

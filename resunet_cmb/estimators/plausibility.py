@@ -1,0 +1,114 @@
+"""Checking a map's own power against the unit and the noise that were stated for it."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from resunet_cmb.common.theory import Spectra
+from resunet_cmb.estimators.interface import Patch
+from resunet_cmb.estimators.pure_modes import pure_modes
+
+_NOISE_POWER_TOLERANCE = 1.5
+_SIGNAL_POWER_TOLERANCE = 3.0
+_MOST_SKY_B = 2.5  # times the fiducial lensing B, to allow for α, aliasing and other cosmologies
+_MOST_LEAK = 0.25  # a wrong sign of U gives 0.5, and a rotation by 10° gives 0.12
+_FEWEST_MODES = 60
+_PEAKS = (300, 1500)  # the ℓ of the acoustic peaks of E
+_SMALL_SCALES = 0.65  # of the highest ℓ: beyond this, B is mostly noise
+_BAND_MARGIN = 0.1  # of lmin and lmax, over which the filter rolls off
+_LOUDEST_SIGNAL = 1e4  # in power. Beyond this, only a wrong unit will explain it.
+_LEAK_DEVIATIONS, _NOISE_DEVIATIONS = 5, 2  # that chance is allowed
+
+
+class MeasuredPower(NamedTuple):
+    """A map's power over what is expected of it."""
+
+    signal: float  # of E and B near the acoustic peaks
+    leak: float  # the share of E there that shows as B
+    white_level: float  # the Δ_T in µK-arcmin that gives the small-scale B, less the sky's
+    noise: float  # of small-scale B less the fiducial sky's, in units of the noise
+    least_noise: float  # the same if the sky had as much B as is credible
+    most_noise: float  # and if it had none
+
+
+class _Expectation:
+    def __init__(self, patch: Patch, spectra: Spectra) -> None:
+        grid, experiment = patch.grid, patch.experiment
+        half = np.s_[:, : grid.shape[1] // 2 + 1]
+        ell, top = grid.ell[half], min(grid.nyquist, (1 - _BAND_MARGIN) * experiment.lmax)
+        bottom = (1 + _BAND_MARGIN) * experiment.lmin
+        first, last = min(_PEAKS[0], top / 3), min(top, _PEAKS[1] + bottom)
+        self.peaks = (ell > max(bottom, first)) & (ell < last)
+        self.small = (ell > max(bottom, _SMALL_SCALES * top)) & (ell < top)
+        weight = pure_modes(patch).taper.astype(float) ** 2
+        self.seen_share = weight.mean()
+        self.to_power = grid.step**4 / grid.area / max(self.seen_share, 1e-30)
+        self.unevenness = patch.mean_variance(weight)
+        noise = experiment.noise_power(ell) * self.unevenness
+        beam = experiment.transfer(ell) ** 2
+        ee, bb = (grid.on_modes(cl)[half] * beam for cl in (spectra.ee_lensed, spectra.bb_lensed))
+        self.enough = min(self.peaks.sum(), self.small.sum()) * self.seen_share >= _FEWEST_MODES
+        if self.enough:
+            self.e, self.b = ((sky + noise)[self.peaks].mean() for sky in (ee, bb))
+            self.scatter, self.noise_scatter = (
+                1 / math.sqrt(band.sum() * self.seen_share) for band in (self.peaks, self.small)
+            )
+            self.noise, self.sky_b = noise[self.small].mean() + 1e-30, bb[self.small].mean()
+
+
+_expectation = lru_cache(maxsize=4)(_Expectation)
+
+
+def measure_power(qu: np.ndarray, patch: Patch, spectra: Spectra) -> MeasuredPower | None:
+    """Compare Q and U in µK, [y, x, 2], with theory. None if there are too few modes to tell."""
+    expected = _expectation(patch, spectra)
+    if not expected.enough:
+        return None
+    e, b = pure_modes(patch)(qu)
+
+    def power(modes: np.ndarray) -> float:
+        return float(np.mean(abs(modes).astype(float) ** 2)) * expected.to_power
+
+    e_power, b_power = power(e[expected.peaks]), power(b[expected.peaks])
+    signal = (e_power + b_power) / (expected.e + expected.b)
+    credible_b = signal * expected.b * (1 + _LEAK_DEVIATIONS * expected.scatter)
+    leak = (b_power - credible_b) / max(signal * (expected.e - expected.b), 1e-300)
+    small = power(b[expected.small])
+    chance = 1 + _NOISE_DEVIATIONS * expected.noise_scatter
+    bounds = ((1, 1), (1 / chance, _MOST_SKY_B), (chance, 0))
+    noises = [max(small * luck - sky * expected.sky_b, 0) for luck, sky in bounds]
+    level = math.degrees(math.sqrt(noises[0] / expected.unevenness / 2)) * 60
+    return MeasuredPower(signal, leak, level, *(noise / expected.noise for noise in noises))
+
+
+def require_plausible(qu: np.ndarray, patch: Patch, spectra: Spectra) -> None:
+    """Stop if Q and U, [y, x, 2], cannot be the CMB in µK with the patch's noise."""
+    measured = measure_power(qu, patch, spectra)
+    if measured is None:
+        return
+    if not 1 / _SIGNAL_POWER_TOLERANCE**2 < measured.signal < _LOUDEST_SIGNAL:
+        raise ValueError(
+            f"The amplitude of Q and U is {math.sqrt(measured.signal):.2g} times the CMB's in µK. "
+            "Check their unit (`unit` takes K, mK or uK), pixel size and beam."
+        )
+    if measured.leak > _MOST_LEAK and measured.signal < _SIGNAL_POWER_TOLERANCE:
+        raise ValueError(
+            "Much of the map's E appears as B, as when U has the wrong sign or Q and U are "
+            "swapped. Check their order, and state the `convention` of U: IAU or COSMO."
+        )
+    if measured.least_noise > _NOISE_POWER_TOLERANCE or (
+        measured.most_noise < 1 / _NOISE_POWER_TOLERANCE
+    ):
+        raise ValueError(
+            f"The map's small-scale power gives a noise of {measured.white_level:.2g} µK-arcmin, "
+            f"not the stated {patch.experiment.noise:.2g}. Give the noise as Δ_T, with `ivar` or "
+            "`noise_spectrum` if it is uneven or not white, and `lmax` if the map was filtered. "
+            "Pass the map untapered, with a mask for its gaps."
+        )
+    if not 1 / _SIGNAL_POWER_TOLERANCE < measured.signal < _SIGNAL_POWER_TOLERANCE:
+        raise ValueError(
+            f"Q and U have {measured.signal:.2g} times the CMB's power at its acoustic peaks. "
+            "Check the unit, pixel size and beam. Pass it untapered, with bright sources masked."
+        )

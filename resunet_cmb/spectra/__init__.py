@@ -1,0 +1,1 @@
+"""From reconstructed maps to debiased band powers, and to a limit on birefringence."""

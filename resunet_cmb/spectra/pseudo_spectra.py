@@ -1,0 +1,159 @@
+"""The power of windowed maps in bands: piece by piece in the plane, and α's longest modes whole.
+
+Modes longer than a piece carry most of what a map knows of birefringence, so for L below 100 the
+pieces' α is gathered in spherical harmonics.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import ducc0
+import numpy as np
+from scipy import fft
+
+from resunet_cmb.common.flat_skies import DISTORTIONS, Stream, sky_rng
+from resunet_cmb.common.geometry import cosine_ramp
+from resunet_cmb.common.geometry.harmonics import degrees_and_orders, synthesis_at, transpose_at
+from resunet_cmb.common.theory import ELL, Spectra
+from resunet_cmb.estimators.interface import Estimate
+from resunet_cmb.survey.pieces import Piece
+
+_EDGES = (5, 10, 20, 35, 60, 100, 170, 250, 375, 500, 750, 1000, 1500, 2000, 3000)
+_TAU_LMAX = 1500
+_SPHERE_BELOW = 100
+_HANDOVER = (60, 140)  # simulated α is drawn on the sphere below this, and on each piece above
+_B_RANGE = (250, 2500)  # the ℓ of the B power that the noise bias follows
+_CELL = 4  # pixels on a side that share a place on the sphere
+_LOWEST_FLAT_MODE = 60  # of κ and τ, which are measured on each piece alone
+
+
+def long_share(ell: np.ndarray) -> np.ndarray:
+    """The share of α's power at each ℓ that is drawn on the sphere."""
+    low, high = _HANDOVER
+    return cosine_ramp((high - ell) / (high - low))
+
+
+class Bands(NamedTuple):
+    field: np.ndarray
+    l_min: np.ndarray
+    l_max: np.ndarray
+    sphere_lmax: int
+
+    @classmethod
+    def of(cls, footprints: Sequence["Footprint"]) -> "Bands":
+        """Bands no narrower than the map resolves, from half its fundamental mode up."""
+        area = sum(footprint.area for footprint in footprints)
+        fundamental = 2 * math.pi / math.sqrt(area)
+        top = footprints[0].patch.highest_mode
+        edges = [edge for edge in _EDGES if 0.9 * fundamental < edge <= top]
+        if not edges or edges[-1] <= _LOWEST_FLAT_MODE or edges[0] > _TAU_LMAX:
+            raise ValueError(
+                f"This map is too small for spectra. Its {area * math.degrees(1) ** 2:.2g} deg² "
+                f"resolve modes from L = {fundamental:.0f}, and it measures them only to "
+                f"{top:.0f}, which leaves no band. Use a larger map, or a higher `lmax`."
+            )
+        first = max(2, round(fundamental / 2))
+        flat = [
+            max(first, _LOWEST_FLAT_MODE),
+            *(edge for edge in edges if edge > _LOWEST_FLAT_MODE),
+        ]
+        per_field = [first, *edges], flat, [edge for edge in flat if edge <= _TAU_LMAX]
+        rows = [
+            (n, *band) for n, e in zip(DISTORTIONS, per_field, strict=True) for band in pairwise(e)
+        ]
+        field, l_min, l_max = map(np.array, zip(*rows, strict=True))
+        return cls(field, l_min, l_max, max(_SPHERE_BELOW, edges[0]) - 1)
+
+    def edges(self, name: str) -> list[int]:
+        own = self.field == name
+        return [*self.l_min[own], self.l_max[own][-1]]
+
+    def mean_of(self, spectra: Spectra) -> np.ndarray:
+        """Σ (2ℓ + 1) C_ℓ / Σ (2ℓ + 1) over each band."""
+        return np.array(
+            [
+                np.average(getattr(spectra, name)[low:high], weights=2 * ELL[low:high] + 1)
+                for name, low, high in zip(*self[:3], strict=True)
+            ]
+        )
+
+
+class Products(NamedTuple):
+    """What several estimates of one sky add up to, over its pieces."""
+
+    flat: np.ndarray  # [estimate, estimate, band]
+    harmonics: np.ndarray  # [estimate + window, coefficient] of α
+    b_power: np.ndarray  # [estimate]: the B that is left, with equal weight on each ℓ in _B_RANGE
+
+    def plus(self, other: "Products | None") -> "Products":
+        return self if other is None else Products(*map(np.add, self, other))
+
+    def gram(self, bands: Bands) -> np.ndarray:
+        """Each pair of estimates' cross power in each band, with the uniform α taken out."""
+        window, alm = self.harmonics[-1], self.harmonics[:-1]
+        alm = alm - np.outer(alm[:, 0] / window[0], window)
+        ell, m = degrees_and_orders(bands.sphere_lmax)
+        power = (alm[:, None] * alm.conj()).real * np.where(m > 0, 2, 1)
+        gram = self.flat.copy()
+        for band, (low, high) in enumerate(pairwise([0, *bands.edges("alpha")[1:]])):
+            if high <= bands.sphere_lmax + 1:
+                gram[..., band] = power[..., (low <= ell) & (ell < high)].sum(-1)
+        return gram
+
+
+class Footprint:
+    """The part of the sky that one piece answers for. Equal ones can share a calibration."""
+
+    def __init__(self, piece: Piece) -> None:
+        self.patch, self._owned = piece.patch, piece.owned()
+        self.area = float(np.sum(self._owned & self.patch.seen)) * self.patch.grid.step**2
+        cells = self._cell_sums(piece.directions())
+        self._places = ducc0.healpix.vec2ang(cells.reshape(3, -1).T)
+        self._digest = self.patch.digest, hashlib.sha256(self._places.tobytes()).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Footprint) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def long_modes(self, cl: np.ndarray, seed: int, number: int) -> np.ndarray:
+        """This piece's part of one sphere of α, with the modes that the flat skies leave out."""
+        ell, m = degrees_and_orders(_HANDOVER[1])
+        parts = sky_rng(seed, Stream.LONG_MODES, number).standard_normal((2, len(ell)))
+        white = np.where(m > 0, (parts[0] + 1j * parts[1]) / math.sqrt(2), parts[0])
+        alm = white * np.sqrt(cl[ell] * long_share(ell))
+        values = synthesis_at(alm, _HANDOVER[1], self._places)
+        y, x = (np.arange(n) // _CELL for n in self.patch.grid.shape)
+        return values.reshape(y[-1] + 1, x[-1] + 1)[np.ix_(y, x)].astype(np.float32)
+
+    def products(self, estimates: list[Estimate], bands: Bands) -> Products:
+        """The spectra of several estimates of one sky, less the mean of each under the window."""
+        grid, weight = self.patch.grid, estimates[0].window * self._owned
+        maps = [{k: m * self._owned for k, m in found.on_patch().items()} for found in estimates]
+        flat = []
+        for name in DISTORTIONS:
+            stack = np.array([found[name] for found in maps])
+            stack -= stack.sum((1, 2), keepdims=True) / max(weight.sum(), 1e-6) * weight
+            modes = fft.fft2(stack)
+            flat.append(grid.band_mean(grid.cross_power(modes[:, None], modes), bands.edges(name)))
+        long_modes = [
+            self._harmonics(m, bands.sphere_lmax) for m in (*(f["alpha"] for f in maps), weight)
+        ]
+        kernel = ((_B_RANGE[0] < grid.ell) & (grid.ell < _B_RANGE[1])) / np.maximum(grid.ell, 1)
+        b_power = [np.sum(abs(fft.fft2(f["b"])) ** 2 * kernel) if "b" in f else 0.0 for f in maps]
+        return Products(
+            np.nan_to_num(np.concatenate(flat, -1)), np.array(long_modes), np.array(b_power)
+        )
+
+    def _harmonics(self, maps: np.ndarray, lmax: int) -> np.ndarray:
+        return transpose_at(self._cell_sums(maps).ravel(), lmax, self._places)
+
+    @staticmethod
+    def _cell_sums(maps: np.ndarray) -> np.ndarray:
+        for axis in (-2, -1):
+            maps = np.add.reduceat(maps, np.arange(0, maps.shape[axis], _CELL), axis)
+        return maps

@@ -1,0 +1,93 @@
+"""The covariance S = Y C Yᵀ of a Gaussian sky, in T or in T, Q, U.
+
+Y is the synthesis of maps [fields, npix] from a_ℓm, and C holds the spectra. Between two pixels θ
+apart, <T T> = Σ (2ℓ + 1)/4π C_ℓ P_ℓ(cos θ). With P = Q + iU measured along the arc between them,
+<P P*> and <P P> are the same sums of (EE + BB) d^ℓ_22 and (EE - BB) d^ℓ_2,-2.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from resunet_cmb.common.geometry import Healpix
+from resunet_cmb.common.geometry.harmonics import harmonics
+from skyreconnet.gaussian.correlation import MINUS, PLUS, SCALAR, correlation
+
+
+class SkySignal:
+    """Spectra are [fields, fields, ℓ] up to 3 Nside - 1, with the beam applied."""
+
+    def __init__(self, sphere: Healpix, spectra: np.ndarray) -> None:
+        self.grid = sphere
+        self.transform = harmonics(sphere)
+        self.spectra = spectra.copy()
+        self.spectra[..., :2] = 0
+
+    def apply(self, maps: np.ndarray) -> np.ndarray:
+        return self.transform.synthesis(self.coefficients(maps))
+
+    def coefficients(self, maps: np.ndarray) -> np.ndarray:
+        return self.transform.multiply(self.spectra, self.transform.transpose(maps))
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        return self.transform.synthesis(self.transform.draw(self.spectra, rng))
+
+    def between(self, pixels: np.ndarray, polarized: bool) -> np.ndarray:
+        """Return S among each row of pixels [n, k]: [n, k, k] for T, [n, 2k, 2k] for Q, U.
+
+        It is interpolated from a table, which serves a preconditioner but not a solve.
+        """
+        vectors = self.grid.positions(pixels)
+        cosines = vectors @ vectors.swapaxes(1, 2).copy()
+        if not polarized:
+            return self._temperature_table.at(cosines)[0]
+        # With m = e_θ + i e_φ, the products m·m' turn Q + iU along the arc between two pixels.
+        east = np.cross([0, 0, 1], vectors)
+        east /= np.linalg.norm(east, axis=-1, keepdims=True)
+        m = np.cross(east, vectors) + 1j * east
+        plus, minus = self._polarization_table.at(cosines)
+        plus = plus * (m @ m.conj().swapaxes(1, 2)) ** 2
+        minus = minus * (m @ m.swapaxes(1, 2)) ** 2
+        total, difference = (plus + minus) / 2, (plus - minus) / 2
+        count, size = pixels.shape
+        matrix = np.empty((count, size, 2, size, 2))
+        matrix[:, :, 0, :, 0], matrix[:, :, 0, :, 1] = total.real, -difference.imag
+        matrix[:, :, 1, :, 0], matrix[:, :, 1, :, 1] = total.imag, difference.real
+        return matrix.reshape(count, 2 * size, 2 * size)
+
+    @cached_property
+    def _temperature_table(self) -> "_AngleTable":
+        return _AngleTable([correlation(self.spectra[0, 0], _AngleTable.THETA, SCALAR)])
+
+    @cached_property
+    def _polarization_table(self) -> "_AngleTable":
+        ee, bb = self.spectra[1, 1], self.spectra[2, 2]
+        theta = _AngleTable.THETA.clip(1e-6, np.pi - 1e-3)
+        plus = correlation(ee + bb, theta, PLUS) / (2 * np.cos(theta / 2) ** 2) ** 2
+        minus = correlation(ee - bb, theta, MINUS) / (2 * np.sin(theta / 2) ** 2) ** 2
+        return _AngleTable([plus, minus])
+
+
+class _AngleTable:
+    """Functions of the angle, tabulated evenly in (1 - cos θ)^¼, so most finely at short range."""
+
+    STEPS = 2**16
+    THETA = 2 * np.arcsin(np.linspace(0, 1, STEPS + 1) ** 2)
+
+    def __init__(self, functions: list[np.ndarray]) -> None:
+        self.functions = [(values, np.diff(values, append=values[-1])) for values in functions]
+
+    def at(self, cosines: np.ndarray) -> list[np.ndarray]:
+        """Interpolate each function. `cosines` is used up as scratch space."""
+        place = np.subtract(1, cosines, out=cosines)
+        place *= self.STEPS**4 / 2
+        np.sqrt(np.sqrt(np.abs(place, out=place), out=place), out=place)
+        below = place.astype(np.intp)
+        place -= below
+        results = []
+        for values, slopes in self.functions:
+            result = slopes.take(below, mode="clip")
+            result *= place
+            result += values.take(below, mode="clip")
+            results.append(result)
+        return results

@@ -1,0 +1,1 @@
+"""Training either network: its maps, masks, loss and recipe, and scoring the result."""
