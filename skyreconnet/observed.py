@@ -49,7 +49,8 @@ def observed_sky(
     ):
         if source is None and choice is not None:
             raise ValueError(f"`{name}` needs `{name.rpartition('_')[0]}`.")
-    if not isinstance(sky, SkyMap):
+    was_read = isinstance(sky, SkyMap)
+    if not was_read:
         how: dict[str, Any] = {"unit": unit and str(unit), "convention": convention, "nest": nest}
         sky = read_sky(sky, columns=columns, polarized=polarized, **how)
     require_supported(lattice(sky))
@@ -71,7 +72,7 @@ def observed_sky(
             f"The mask is empty or nearly so: it leaves {count} seen pixels, and a fill needs "
             f"{MIN_SEEN_PIXELS}. A mask is 1 where the sky was seen."
         )
-    require_true_ordering(sky)
+    require_true_ordering(sky, stated=was_read or nest is not None)
     return sky
 
 

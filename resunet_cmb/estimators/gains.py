@@ -1,8 +1,8 @@
 """A_ℓ and the transfer function of B, from pairs of skies that differ in one field's sign.
 
 For a field θ with the estimate θ′, Guzman and Meyers define A_ℓ = <C^θθ> / <C^θθ′>, so that
-A_ℓ θ′ responds to θ with a factor of 1. We put (θ′(+θ) - θ′(-θ)) / 2 for θ′, which has the same mean
-and far less noise.
+A_ℓ θ′ responds to θ with a factor of 1. We put (θ′(+θ) - θ′(-θ)) / 2 for θ′, which has the same
+mean and far less noise.
 """
 
 import math

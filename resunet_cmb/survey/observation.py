@@ -82,7 +82,7 @@ def observed_sky(
         sky = sky.weighted(read_ivar(ivar, sky, columns=ivar_column, option="ivar"))
     if not sky.seen.any():
         raise ValueError("No pixel is seen. A mask is 1 where the sky was seen, and NaN is a gap.")
-    require_true_ordering(sky)
+    require_true_ordering(sky, stated=nest is not None)
     sky = _with_pixel(sky, pixel)
     factor = microkelvin_per(sky.unit or (_evident_unit(sky) if sky.form.path else "uK"))
     return replace(sky, values=sky.values if factor == 1 else sky.values * factor, unit="uK")

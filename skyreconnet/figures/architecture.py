@@ -99,7 +99,5 @@ def _draw_graph(
         for name, shape in zip(names, shapes, strict=True)
     ]
     colours = [ORANGE if count else SKY for count in weights]
-    sides = np.where(by_resolution | (y[edges[:, 0]] >= 0), 1.0, -1.0) * (
-        0.25 if by_resolution else 1
-    )
+    sides = np.where(y[edges[:, 0]] >= 0, 0.8, -0.45)
     draw_graph(axes, x, y, labels, colours, edges, sides=sides, fontsize=7)

@@ -3,8 +3,8 @@
 A quarter of a HEALPix map's modes lie beyond ℓ = 3 Nside - 1. They hold only noise and aliased
 power, and how little they hold decides how far the fill may trust the finest structure. A mask
 mixes them with the signal, so we find them in small patches instead: as the eigenvectors of the
-signal's covariance with the least variance. If such modes have the variances λ and the amplitudes a,
-the excess σ² maximises -½ Σ [a² / (λ + σ²) + ln(λ + σ²)].
+signal's covariance with the least variance. If such modes have the variances λ and the amplitudes
+a, the excess σ² maximises -½ Σ [a² / (λ + σ²) + ln(λ + σ²)].
 """
 
 import numpy as np

@@ -169,6 +169,7 @@ def test_every_image_layout_gives_the_same_sky(layout):
     np.testing.assert_allclose(read_polarization(path).values[0], IQU[1:], 1e-6)
     with pytest.warns(UserWarning, match="left out"):
         np.testing.assert_array_equal(read_sky(path).values[0], IQU[:1])
+    np.testing.assert_array_equal(read_sky(path, columns="Q").values[0], IQU[1:2])
 
 
 @pytest.mark.parametrize("card", ["WEIGHTED", "FLATPOL"])

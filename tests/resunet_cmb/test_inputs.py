@@ -161,7 +161,7 @@ def test_a_list_of_enmaps_is_one_stacked_enmap():
     found = resunet_cmb.quadratic_estimate(*([maps[n] for maps in pair] for n in (0, 1)), 1.0)
     expected = resunet_cmb.quadratic_estimate(*enmap.enmap(pair, WCS).swapaxes(0, 1), 1.0)
     np.testing.assert_array_equal(found.kappa, expected.kappa)
-    assert found.kappa.wcs is WCS
+    assert found.kappa.wcs.wcs.compare(WCS.wcs)
 
 
 def test_quantities_are_converted():

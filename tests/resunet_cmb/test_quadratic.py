@@ -83,12 +83,14 @@ def test_noise_on_gaussian_maps_is_the_plain_forecast():
 def test_hardening_removes_the_lensing_from_tau():
     simulator = Simulator(ONE, periodic=True)
     plus, minus = (simulator.skies(3, range(30), scale={"kappa": sign}) for sign in (1, -1))
-    leaks = []
+    leaks, edges = [], (100, 400, 900, 2500)
     for harden in (False, True):
         first, second = (estimate(s, periodic=True, harden=harden).tau for s in (plus, minus))
-        leaks.append(scores_of(plus.kappa, first - second).response("field", (100, 400, 900)).value)
-    print(leaks)
-    assert np.all(abs(leaks[1]) < 0.2 * abs(leaks[0]))
+        leaks.append(scores_of(plus.kappa, first - second).response("field", edges).value)
+    plain, hardened = abs(np.array(leaks))
+    assert np.all(hardened < 0.1)
+    assert np.all(plain[[0, 2]] > 0.25)  # it changes sign within the middle band
+    assert np.all(hardened[[0, 2]] < 0.1 * plain[[0, 2]])
 
 
 def test_ee_lowers_the_noise_of_kappa_and_leaves_its_response():

@@ -199,9 +199,11 @@ def test_a_nested_array_comes_back_nested_and_is_refused_as_ring():
     nested = hp.reorder([sky, seen], r2n=True)
     found, expected = inpaint(*nested, nest=True, seed=1), inpaint(sky, seen, seed=1)
     np.testing.assert_array_equal(found.samples[0], hp.reorder(expected.samples[0], r2n=True))
-    with pytest.raises(ValueError, match="join up only as NESTED"):
+    with pytest.raises(ValueError, match="smooth only as NESTED"):
         inpaint(*nested)
-    with pytest.raises(ValueError, match="join up only as RING"):
+    with pytest.raises(ValueError, match="its mask is NESTED"):
+        inpaint(sky, hp.reorder(hp.pix2vec(16, np.arange(3072))[0] > 0.7, r2n=True))
+    with pytest.raises(ValueError, match="smooth only as RING"):
         inpaint(sky, seen, nest=True)
 
 
@@ -211,7 +213,7 @@ def test_an_enmap_comes_back_as_one_and_its_mask_may_be_mirrored():
     mask = enmap.ones(shape, wcs)
     mask[3:8, 4:9] = 0
     fill = inpaint(image, mask[::-1, ::-1])
-    assert fill.mean.wcs is wcs and fill.samples.wcs is wcs
+    assert all(maps.wcs.wcs.compare(wcs.wcs) for maps in (fill.mean, fill.samples))
     np.testing.assert_array_equal(fill.mean, inpaint(np.array(image), np.array(mask)).mean)
 
 

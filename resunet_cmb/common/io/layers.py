@@ -110,6 +110,10 @@ class Source:
                 if (Kind.MAP, layer.stokes) == meaning(text)
             ]
         )
+        if not found and not any(layer.name for layer in self.layers):
+            letters = {2: "QU", 3: "IQU"}.get(len(self.layers), "")
+            pairs = zip(self.layers, letters, strict=False)
+            found = [layer for layer, letter in pairs if (Kind.MAP, letter) == meaning(text)]
         if not found:
             raise ValueError(f"{self.title} has no column {column}. It has {self.contents}.")
         if len(found) > 1:

@@ -13,8 +13,11 @@ _ROUGHER = 1.2  # in the median step between neighbours, which chance moves by a
 _MORE_SCATTERED = 0.7  # in the share of a seen pixel's neighbours that are seen
 
 
-def require_true_ordering(sky: SkyMap) -> None:
-    """A sky is smoother, and its seen part more compact, in its true ordering than in the other."""
+def require_true_ordering(sky: SkyMap, *, stated: bool) -> None:
+    """A sky is smoother, and its seen part more compact, in its true ordering than in the other.
+
+    Some true masks are not compact. So that counts only unless the user has `stated` the ordering.
+    """
     sphere = sky.geometry
     if not isinstance(sphere, Healpix) or not sphere.can_nest:
         return
@@ -37,10 +40,13 @@ def require_true_ordering(sky: SkyMap) -> None:
     ours, others = steps(sphere.neighbours), steps(other_neighbours)
     if len(others) < _FEWEST_PAIRS:
         return
-    scattered = len(ours) < _MORE_SCATTERED * len(others)
-    if scattered or np.median(ours) > _ROUGHER * np.median(others):
-        read, true = ("NESTED", "RING") if sky.form.nested else ("RING", "NESTED")
+    read, other = ("NESTED", "RING") if sky.form.nested else ("RING", "NESTED")
+    remedy = f"Pass `nest={not sky.form.nested}`, or mend the file's ORDERING."
+    if len(ours) >= _FEWEST_PAIRS and np.median(ours) > _ROUGHER * np.median(others):
+        raise ValueError(f"The map was read as {read}, and is smooth only as {other}. {remedy}")
+    if not stated and len(ours) < _MORE_SCATTERED * len(others):
         raise ValueError(
-            f"The map was read as {read}, but its pixels join up only as {true}. Pass "
-            f"`nest={not sky.form.nested}`, or mend the file's ORDERING."
+            f"The map was read as {read}, and its seen pixels join up only as {other}. {remedy} "
+            f"Or else its mask is {other}: reorder that. If both are right, pass "
+            f"`nest={sky.form.nested}`."
         )

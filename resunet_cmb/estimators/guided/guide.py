@@ -79,8 +79,8 @@ def make_guide(experiment: Experiment, spectra: Spectra, pixel: float, stages: i
     """Return the filters of each stage, for pixels of `pixel` arcmin.
 
     With n the deconvolved noise and b the B power that earlier stages left, both in µK², a stage
-    weighs E by 1 / (C^EE + n + b) and B by 1 / (n + b). A field with the prior C_L, measured with the
-    noise N_L, keeps the share 1 / (1 + C_L / N_L) of its power unknown.
+    weighs E by 1 / (C^EE + n + b) and B by 1 / (n + b). A field with the prior C_L, measured with
+    the noise N_L, keeps the share 1 / (1 + C_L / N_L) of its power unknown.
     """
     ell = table_ell(pixel)
     step = Flat(pixel=pixel).step

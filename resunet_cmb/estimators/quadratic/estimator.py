@@ -9,8 +9,8 @@ For an E mode ℓ₁ and a B mode ℓ₂ = L - ℓ₁, with the response f = g C
 
 These are the estimators of Hu and Okamoto (2002, astro-ph/0111606) for κ, of Yadav et al. (2009,
 arXiv:0902.4466) for α, and of Dvorkin and Smith (2009, arXiv:0812.1566) for τ. Hardening follows
-Namikawa, Hanson and Takahashi (2013, arXiv:1209.0091): g_τ → g_τ - (R^τκ / R^κκ) g_κ, where R is the
-response of an unnormalised estimator g.
+Namikawa, Hanson and Takahashi (2013, arXiv:1209.0091): g_τ → g_τ - (R^τκ / R^κκ) g_κ, where R is
+the response of an unnormalised estimator g.
 """
 
 from dataclasses import dataclass, replace
