@@ -1,6 +1,9 @@
 import os
 import tempfile
 
+# The tests already run on every core, and idle BLAS threads spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import resunet_cmb  # noqa: F401  (before Keras, so that the tests run its threads in parallel)
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -96,7 +96,7 @@ def require_space(path: PathLike, needed: float, remedy: str) -> None:
     free = shutil.disk_usage(folder).free
     if 1.01 * needed > free:
         raise ValueError(
-            f"{path} needs {needed / 1e9:.3g} GB, and the disk is too full: {folder} has "
+            f"The disk is full, or would be: {path} needs {needed / 1e9:.3g} GB, and {folder} has "
             f"{free / 1e9:.3g} GB free. {remedy}"
         )
 

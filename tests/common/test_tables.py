@@ -43,6 +43,7 @@ def test_a_table_reads_alike_however_it_was_saved(tmp_path, text, zipped):
         ("2,,0.5\n", "line 1: '2,,0.5'"),
         ("# l cl\n2 0.5\n3\n4 0.5", "line 3: '3'"),
         ("2 0.5\nTotal 0.5\n", "line 2: 'Total 0.5'"),
+        ("l,Dl\n2,\n3,\n", "names 2 columns"),
         ("# nothing\n", "no rows"),
     ],
 )

@@ -229,14 +229,14 @@ def text_rows(path: PathLike) -> tuple[Sequence[str], np.ndarray]:
     except ValueError as error:
         raise ValueError(
             f"{path}, line {reached}: {lines[reached - 1].strip()[:80]!r} is not a row of numbers "
-            "like the first. Use a decimal point and no thousands marks, leave no cell empty, "
-            "and start other text with #."
+            f"like line {first + 1}. Use a decimal point and no thousands marks, leave no cell "
+            "empty, and start other text with #."
         ) from error
     header = [line.strip().lstrip("#").strip() for line in lines[:first]]
-    return _names([line for line in header if line.strip(",;\t")], rows.shape[1]), rows
+    return _names([line for line in header if line.strip(",;\t")], rows.shape[1], path), rows
 
 
-def _names(header: list[str], count: int) -> Sequence[str]:
+def _names(header: list[str], count: int, path: PathLike) -> Sequence[str]:
     """The last line that names every column, with the units of a line below it."""
     for place in reversed(range(len(header))):
         cells = _cells(re.sub(r"(?i)^(columns?|cols)\s*:", "", header[place]))
@@ -247,6 +247,10 @@ def _names(header: list[str], count: int) -> Sequence[str]:
         ):
             cells = [cells[0], " ".join(cells[1:])]
         known = [_meaning(_split_unit(cell)[0]) or _names_ell(cell) for cell in cells]
+        if len(cells) > count and all(known) and _names_ell(cells[0]):
+            raise ValueError(
+                f"{path} names {len(cells)} columns, {header[place]!r}, and has {count}."
+            )
         if len(cells) == count and (all(known) or any(map(_names_ell, cells))):
             below = _cells(header[place + 1]) if place + 1 < len(header) else []
             units = [unit.strip("[]") for unit in below] if len(below) == count else [""] * count
