@@ -99,5 +99,7 @@ def _draw_graph(
         for name, shape in zip(names, shapes, strict=True)
     ]
     colours = [ORANGE if count else SKY for count in weights]
-    sides = np.where(y[edges[:, 0]] >= 0, 0.8, -0.45)
+    # Arrows bend enough to clear the boxes that stand side by side between their ends.
+    above = 0.65 if by_resolution else 0.8 + 0.17 * y.max()
+    sides = np.where(y[edges[:, 0]] >= 0, above, -0.45)
     draw_graph(axes, x, y, labels, colours, edges, sides=sides, fontsize=7)
