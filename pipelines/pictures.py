@@ -1,6 +1,6 @@
 """The pictures that the commands write beside their results."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,18 +23,24 @@ from resunet_cmb.common.skymap import SkyMap
 if TYPE_CHECKING:
     from resunet_cmb.common.flat_skies import Sky
     from resunet_cmb.estimators.interface import Estimate
+    from resunet_cmb.survey.description import Description
     from skyreconnet.training.scores import FillScores
 
 
-def draw_fields(path: PathLike, planes: SkyMap, title: str) -> None:
-    """Draw the planes of a reconstruction, in grey where the window is zero."""
+def draw_fields(
+    path: PathLike, planes: SkyMap, title: str, descriptions: list["Description"]
+) -> None:
+    """Draw a reconstruction's planes, in grey where the window is zero, and the map's own power."""
     fields = dict(zip(planes.components, planes.values[0], strict=True))
     usable = fields["window"] > 0
     view = MapView(planes.geometry, footprint=np.flatnonzero(usable))
     height = 3.0 * np.clip(view.index.shape[0] / view.index.shape[1], 0.4, 1.3)
-    with picture(path, (12.5, 2 * height + 1.2)) as figure:
+    with picture(path, (12.5, 2 * height + 4.0)) as figure:
         figure.suptitle(literal(title))
-        for axes, (name, values) in zip(figure.subplots(2, 3).flat, fields.items(), strict=True):
+        halves = figure.add_gridspec(2, height_ratios=[2 * height + 1, 2.8])
+        top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
+        _draw_power(bottom.subplots(1, 2), descriptions)
+        for axes, (name, values) in zip(top.subplots(2, 3).flat, fields.items(), strict=True):
             if name == "window":
                 colours = view.show(axes, values, (0, 1), colours="gray")
             elif np.isfinite(values[usable]).any():
@@ -44,7 +50,20 @@ def draw_fields(path: PathLike, planes: SkyMap, title: str) -> None:
                 axes.set_axis_off()
                 continue
             axes.set(xlabel=f"x [{view.unit}]", ylabel=f"y [{view.unit}]")
-            figure.colorbar(colours, ax=axes, label=FIELD_LABELS.get(name, name), shrink=0.85)
+            top.colorbar(colours, ax=axes, label=FIELD_LABELS.get(name, name), shrink=0.85)
+
+
+def _draw_power(panels: Any, descriptions: list["Description"]) -> None:
+    """Each tile's E and B power over what was stated, and the model that was fitted to it."""
+    for row, (axes, name) in enumerate(zip(panels, "EB", strict=True)):
+        axes.axhline(1, color=BLACK, linewidth=0.5)
+        for tile in descriptions:
+            ell, stated = np.sqrt(tile.l_min * tile.l_max), tile.stated[row]
+            measured, sigma = tile.measured[row] / stated, tile.sigma[row] / stated
+            points = axes.errorbar(ell, measured, sigma, fmt=".", color=BLUE, linewidth=0.7)
+            (line,) = axes.plot(ell, tile.fitted[row] / stated, color=VERMILION)
+        axes.set(xscale="log", xlabel="ℓ", ylabel=f"{name} power over CMB + stated noise")
+        axes.legend([points, line], ["the map's", "fitted"])
 
 
 def draw_residuals(

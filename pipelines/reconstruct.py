@@ -9,16 +9,20 @@ Examples:
 import argparse
 import math
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pipelines import command
+from pipelines import command, sky_options
 from pipelines.command import number_or_path, picked, positive_float, positive_int
 from resunet_cmb.common.outputs import claim, run_folder
+
+if TYPE_CHECKING:
+    from resunet_cmb.reconstruction import Reconstruction
 
 _INPUT_FILES = ("model", "mask", "ivar", "noise_spectrum", "transfer", "beam")
 _PASSED_ON = (
     *_INPUT_FILES,
     *("noise", "pixel_window", "lmin", "lmax", "pixel", "periodic", "unit", "convention", "nest"),
-    *("columns", "mask_column", "ivar_column"),
+    *("columns", "mask_column", "ivar_column", "stripes"),
 )
 
 
@@ -26,7 +30,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = command.make_parser("reconstruct", __doc__)
     add = parser.add_argument
     add("maps", type=Path, nargs="+", metavar="MAP.fits", help="I, Q, U or Q, U; or Q and then U")
-    add("--noise", type=float, required=True, help="Δ_T in µK-arcmin")
+    add("--noise", type=float, help="Δ_T in µK-arcmin; default: measured from the map")
     add(
         "--beam",
         type=number_or_path,
@@ -48,21 +52,46 @@ def make_parser() -> argparse.ArgumentParser:
         "--noise-spectrum", type=Path, metavar="FILE", help="a table of ℓ and C_ℓ in Q or U, in µK²"
     )
     add("--transfer", type=Path, metavar="FILE", help="a table of ℓ and a factor on the amplitude")
+    add(
+        "--stripes",
+        type=float,
+        nargs=2,
+        metavar=("LX", "LY"),
+        help="|ℓx| and |ℓy| below these were removed",
+    )
     add("--pixel-window", action="store_true", help="pixels average the sky")
     add("--lmin", type=float, help="use no longer modes")
     add("--lmax", type=positive_float, help="use no shorter modes")
     add("--pixel", type=positive_float, help="side in arcmin, for an image with no coordinates")
     add("--periodic", action="store_true", help="the map wraps around, as simulations may")
+    add = parser.add_argument_group("the quadratic estimators").add_argument
+    add("--quadratic", action="store_true", help="use them in place of the network")
+    add("--with-ee", action="store_true", help="add the EE estimator to κ")
+    add("--no-harden", action="store_true", help="leave lensing's part in τ")
+    sky_options.add_cosmology(add)
     add = command.add_map_options(parser, "those of Q and U")
     add("--ivar-column", metavar="NAME", help="default: polarization's")
     return parser
+
+
+def _estimate(options: argparse.Namespace) -> "Reconstruction":
+    from resunet_cmb.reconstruction import quadratic_estimate, reconstruct
+
+    described = picked(options, *_PASSED_ON)
+    if not options.quadratic:
+        if options.with_ee or options.no_harden or options.cosmology:
+            raise ValueError("--with-ee, --no-harden and --cosmology are for --quadratic.")
+        return reconstruct(*options.maps, **described)
+    if described.pop("model", None):
+        raise ValueError("Give --quadratic or --model, not both.")
+    described |= {"harden": not options.no_harden, "with_ee": options.with_ee}
+    return quadratic_estimate(*options.maps, **described | sky_options.given_spectra(options))
 
 
 @command.parsed_by(make_parser)
 def main(options: argparse.Namespace) -> None:
     from pipelines.pictures import draw_fields
     from resunet_cmb.common.io.map_writer import require_suffix, write_maps
-    from resunet_cmb.reconstruction import reconstruct
     from resunet_cmb.spectra.band_powers import BandPowers
     from resunet_cmb.spectra.calibration import require_enough
 
@@ -75,7 +104,7 @@ def main(options: argparse.Namespace) -> None:
     outputs = [out, picture, *(BandPowers.paths(options.spectra) if options.spectra else [])]
     inputs = [*options.maps, *picked(options, *_INPUT_FILES).values()]
     with claim(*outputs, overwrite=options.overwrite, inputs=inputs):
-        maps = reconstruct(*options.maps, **picked(options, *_PASSED_ON))
+        maps = _estimate(options)
         if maps.kappa.ndim > maps.window.ndim:
             raise ValueError("The files hold a batch of maps. The command takes one at a time.")
         if math.isfinite(maps.rotation_error):
@@ -84,17 +113,21 @@ def main(options: argparse.Namespace) -> None:
         powers = options.spectra and maps.spectra(**picked(options, "simulations", "seed"))
         if options.unbiased:
             maps = maps.unbiased()
+        default = "quadratic" if options.quadratic else "shipped"
         cards = maps.cards() | {
-            "NOISE": (options.noise, "[uK arcmin] stated temperature noise"),
-            "MODEL": options.model.name if options.model else "shipped",
+            "NOISE": (maps.noise, "[uK arcmin] temperature noise, stated or measured"),
+            "MODEL": options.model.name if options.model else default,
         }
         planes = maps.as_sky_map()
         write_maps(out, [planes], cards=cards)
         if powers:
             print(f"Scale-invariant α amplitude: {powers.amplitude}")
+            print(f"Goodness of fit: {powers.goodness}")
             powers.save(options.spectra)
-        kind = "unbiased" if options.unbiased else "least-error"
-        draw_fields(picture, planes, f"{options.maps[0].name}: {kind} estimates")
+        kind = (
+            "quadratic" if options.quadratic else "unbiased" if options.unbiased else "least-error"
+        )
+        draw_fields(picture, planes, f"{options.maps[0].name}: {kind} estimates", maps.descriptions)
     command.report_written(*outputs)
 
 

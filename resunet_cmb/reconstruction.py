@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -10,20 +11,22 @@ import numpy as np
 
 from resunet_cmb.common.geometry import Healpix, WcsImage
 from resunet_cmb.common.instrument import Curve
-from resunet_cmb.common.io.curves import CurveSource
+from resunet_cmb.common.io.curves import CurveSource, chosen_spectra
 from resunet_cmb.common.io.maps import Columns
 from resunet_cmb.common.outputs import PathLike
 from resunet_cmb.common.skymap import SkyMap
-from resunet_cmb.common.theory import Spectra
+from resunet_cmb.common.theory import Cosmology
 from resunet_cmb.estimators.gains import inverse_curve, measure_b_transfer, measure_gains
 from resunet_cmb.estimators.interface import Estimator, Gains, Patch
 from resunet_cmb.estimators.quadratic.estimator import QuadraticEstimator
-from resunet_cmb.models import Trained, choose_model
+from resunet_cmb.models import Trained, choose_model, open_model
 from resunet_cmb.spectra.band_powers import BandPowers, measure_band_powers
 from resunet_cmb.spectra.calibration import SIMULATIONS
 from resunet_cmb.survey.blending import Blender
+from resunet_cmb.survey.description import Description
 from resunet_cmb.survey.mosaic import Mosaic
 from resunet_cmb.survey.observation import Observation, observe, observed_sky
+from resunet_cmb.survey.pieces import Whole
 
 if TYPE_CHECKING:
     import keras
@@ -62,13 +65,24 @@ class Reconstruction:
     def spectra(self, *, simulations: int = SIMULATIONS, seed: int = 0) -> Any:
         """Return the debiased `BandPowers` of α, κ and τ, or a list of them for a batch.
 
-        Calibrating them costs two reconstructions for each of `simulations`.
+        Calibrating them costs about 2.4 reconstructions for each of `simulations`. It is done
+        again if the map's B is not that of the simulated skies.
         """
         mosaic = self._job.mosaic
         found: list[BandPowers] = measure_band_powers(
             mosaic, self._job.estimator, simulations, seed
         )
         return found if mosaic.observation.is_batch else found[0]
+
+    @property
+    def noise(self) -> float:
+        """Δ_T in µK-arcmin, as stated or, if the map was to give it, as measured."""
+        return self._job.mosaic.observation.experiment.noise
+
+    @property
+    def descriptions(self) -> list[Description]:
+        """The E and B power that each tile has, and the model that was fitted to it."""
+        return self._job.mosaic.descriptions
 
     @property
     def pixels(self) -> np.ndarray | None:
@@ -100,7 +114,10 @@ class Reconstruction:
             "FORMAT": (FORMAT_VERSION, "version of this layout"),
             "POLCCONV": "COSMO",
             "ALPHADEF": "Q + iU -> exp(2i alpha) (Q + iU), COSMO convention",
-            "UNBIASED": (self._job.unbiased, "whether A_l was applied"),
+            "UNBIASED": (
+                self._job.unbiased or self._job.trained is None,
+                "whether A_l was applied",
+            ),
         }
         for number, (name, unit) in enumerate(PLANES.items(), 1):
             cards[f"PLANE{number}"] = f"{name} [{unit}]" if unit else name
@@ -122,6 +139,12 @@ class _Job:
     trained: Trained | None = None
     unbiased: bool = False
 
+    def report(self) -> Reconstruction:
+        """Run, and say what the map showed of itself."""
+        reconstruction = self.run()
+        self.mosaic.report()
+        return reconstruction
+
     def run(self) -> Reconstruction:
         blended = Blender(self.mosaic, self.estimator, self._gains).blend()
         observation = self.mosaic.observation
@@ -141,7 +164,7 @@ class _Job:
 
     def _gains(self, patch: Patch) -> Gains:
         if self.trained is None:
-            return {}
+            return self.estimator.rough_gains(patch)
         record = self.trained.record
         gains: dict[str, Curve] = {}
         if self.unbiased:
@@ -182,6 +205,7 @@ def reconstruct(
     ivar_column: Columns = None,
     noise_spectrum: CurveSource | None = None,
     transfer: CurveSource | None = None,
+    stripes: tuple[float, float] | None = None,
     pixel_window: bool = False,
     lmin: float | None = None,
     lmax: float | None = None,
@@ -194,8 +218,9 @@ def reconstruct(
     Args:
         q, u: As observed, untapered: arrays [y, x] or [n, y, x], pixell enmaps, HEALPix arrays,
             Quantities, masked arrays, or lists of them. Without `u`, `q` holds Q, U or I, Q, U.
-            NaN and UNSEEN are gaps; a gap in one map of a batch is a gap in all.
-        noise: Δ_T in µK-arcmin, which must be given. 0, 0.2, 1 and 2 pick the paper's beam.
+            NaN, UNSEEN and Q = U = 0 are gaps; a gap in one map of a batch is a gap in all.
+        noise: Δ_T in µK-arcmin. The default is to measure it. 0, 0.2, 1 and 2 pick the paper's
+            beam, if none is given.
         beam: FWHM in arcmin, or a table of ℓ and B_ℓ.
         model: A trained model or its path. The default is a shipped one.
         pixel: The side of a bare array's pixels in arcmin. The default is 2.34375.
@@ -210,21 +235,33 @@ def reconstruct(
         mask_column, ivar_column: The same for those, if the file leaves a choice.
         noise_spectrum: A table of ℓ and C_ℓ of the noise in Q or U, in µK².
         transfer: A table of ℓ and a factor on the sky's amplitude, besides the beam.
+        stripes: The map-maker removed |ℓx| and |ℓy| below these two, along the map's own axes. On
+            a HEALPix map x runs east.
         pixel_window: Whether pixels average the sky, and the beam leaves that out.
         lmin, lmax: Use only the modes between them.
     """
     observation = _observe(locals())
-    trained = choose_model(model, observation.nominal)
-    record = trained.record
+    # The map may change the noise, and so the model. Shipped ones share a grid and spectra.
+    record = (
+        choose_model(None, observation.nominal) if model is None else open_model(model)
+    ).record
+    if observation.noise_is_stated and observation.ivar is None:
+        record.require_covers(observation.nominal)
     mosaic = Mosaic(replace(observation, working_pixel=record.grid.pixel), record.spectra)
+    observation = mosaic.observation
+    trained = choose_model(model, observation.nominal)
     if record.architecture.tapers:
         patch = mosaic.central.patch
-        if len(mosaic) > 1 or patch != Patch(observation.nominal, record.grid, patch.periodic):
+        plain = observation.experiment == observation.nominal and not observation.pixel_window
+        is_whole = (
+            patch.grid == record.grid and patch.depth is None and isinstance(mosaic.central, Whole)
+        )
+        if not (plain and is_whole):
             raise ValueError(
                 "The paper's network takes only whole 128 × 128 patches of 2.34375′ pixels, with "
                 "even white noise. For other maps leave out the model, or use a guided one."
             )
-    return _Job(mosaic, trained.estimator, trained).run()
+    return _Job(mosaic, trained.estimator, trained).report()
 
 
 def quadratic_estimate(
@@ -234,8 +271,9 @@ def quadratic_estimate(
     beam: float | CurveSource | None = None,
     *,
     engine: str = "fft",
-    harden: bool = False,
+    harden: bool = True,
     with_ee: bool = False,
+    cosmology: Cosmology | Mapping[str, float] | PathLike | None = None,
     pixel: float | None = None,
     periodic: bool = False,
     mask: Any = None,
@@ -248,20 +286,24 @@ def quadratic_estimate(
     ivar_column: Columns = None,
     noise_spectrum: CurveSource | None = None,
     transfer: CurveSource | None = None,
+    stripes: tuple[float, float] | None = None,
     pixel_window: bool = False,
     lmin: float | None = None,
     lmax: float | None = None,
 ) -> Reconstruction:
     """Return the normalised EB estimates of α, κ and τ. The other arguments are `reconstruct`'s.
 
+    They hold modes up to L = 3000, or 0.7 of the map's own limit.
+
     Args:
         engine: "fft", or "symlens", the paper's, which gives the same maps more slowly.
         harden: Remove the response of τ to lensing, which otherwise dominates it.
         with_ee: Add the EE estimator to κ.
+        cosmology: That of the filters and the normalisation, as `simulate` takes it.
     """
     observation = _observe(locals())
-    estimator = QuadraticEstimator(Spectra.of(), engine, harden, with_ee)
-    return _Job(Mosaic(observation, estimator.spectra), estimator).run()
+    estimator = QuadraticEstimator(chosen_spectra(cosmology), engine, harden, with_ee)
+    return _Job(Mosaic(observation, estimator.spectra), estimator).report()
 
 
 _OF_THE_MAP = list(inspect.signature(observed_sky).parameters)

@@ -42,6 +42,7 @@ class Stream(IntEnum):
     PRIMORDIAL_B = 7
     LONG_MODES = 8
     VALIDATION_MASKS = 9
+    PROBES = 10
 
 
 def sky_rng(seed: int, stream: Stream, index: int) -> np.random.Generator:
@@ -137,7 +138,16 @@ class Simulator:
         observed = self._engine.observe(modes, truth, primordial_b)
         ny, nx = self.grid.shape
         q, u = observed[:, :ny, :nx] + noise_scale * draw_noise(self.experiment, self.grid, rng=rng)
+        if self.experiment.excess is not None:
+            q, u = np.array([q, u]) + self.draw_excess(self.experiment.excess(self.box.ell), rng)
         return Sky(q, u, *truth[:, :ny, :nx])
+
+    def draw_excess(self, power: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Q and U on the patch, [2, y, x], with `power` in E and in B on the modes of `box`."""
+        box, (ny, nx) = self.box, self.grid.shape
+        white = rng.standard_normal((2, *box.shape), dtype=np.float32)
+        amplitude = np.sqrt(power) * self.experiment.kept(box) * (box.ell > 0)
+        return filter_maps(white, amplitude / box.step)[:, :ny, :nx]
 
     def _draw_modes(self, rng: np.random.Generator) -> np.ndarray:
         white = rng.standard_normal((*self._amplitudes.shape, 2), dtype=np.float32)
@@ -170,9 +180,9 @@ shared_simulator = lru_cache(maxsize=32)(Simulator)
 def draw_noise(experiment: Experiment, grid: Flat, *, rng: np.random.Generator) -> np.ndarray:
     """Return noise in Q and U in µK, [2, y, x]. If white, its variance is 2 Δ_T² / Ω_pixel."""
     white = rng.standard_normal((2, *grid.shape), dtype=np.float32)
-    if experiment.noise_curve is None and not experiment.is_band_limited:
+    if experiment.noise_curve is None and not experiment.is_filtered:
         return white * np.float32(np.sqrt(experiment.noise_power(np.zeros(()))) / grid.step)
-    amplitude = np.sqrt(experiment.noise_power(grid.ell)) * experiment.band(grid.ell)
+    amplitude = np.sqrt(experiment.noise_power(grid.ell)) * experiment.kept(grid)
     return filter_maps(white, amplitude / grid.step)
 
 
@@ -187,7 +197,7 @@ class FourierEngine:
         # Only the patch and what the beam reaches is lensed. The patch stays in the corner.
         margin = _BEAM_MARGIN + math.ceil(2 * experiment.beam / patch.pixel)
         sides = [fft.next_fast_len(n + 2 * margin) for n in patch.shape]
-        is_local = experiment.transfer_curve is None and not experiment.is_band_limited
+        is_local = experiment.transfer_curve is None and not experiment.is_filtered
         if not is_local or np.greater(sides, box.shape).any():
             sides = list(box.shape)
         kept = [
@@ -196,8 +206,8 @@ class FourierEngine:
         ]
         self.lensed = np.add.outer(kept[0] * box.shape[1], kept[1])
         self.positions = np.array(np.meshgrid(*kept, indexing="ij"), np.float32)
-        ell = Flat(self.lensed.shape, box.pixel).ell
-        self.transfer = (experiment.transfer(ell) * experiment.band(ell)).astype(np.float32)
+        grid = Flat(self.lensed.shape, box.pixel)
+        self.transfer = (experiment.transfer(grid.ell) * experiment.kept(grid)).astype(np.float32)
 
     def observe(
         self, modes: np.ndarray, truth: np.ndarray, primordial_b: np.ndarray | None

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from resunet_cmb.common.geometry import ARCMIN, cosine_ramp
+from resunet_cmb.common.geometry import ARCMIN, Flat, cosine_ramp
 
 PAPER_BEAMS = {0.0: 0.0, 0.2: 1.0, 1.0: 1.4, 2.0: 1.4}
 _ROLL_OFF = 0.1  # the share of lmin and lmax over which the band's filter falls to zero
 LEAST_TRANSFER = 1e-8  # below this, dividing by the beam stops
+EXCESS_ELL = np.geomspace(30, 7000, 80)  # where an excess is tabulated
 _CUT_POWER = 1e-7  # µK²: the noise that stands for what the filter takes away
 
 
@@ -41,6 +42,26 @@ class Curve:
 
 
 @dataclass(frozen=True)
+class Stripes:
+    """A map-maker's filter, which removed |ℓx| < `lx` and |ℓy| < `ly` from sky and noise alike."""
+
+    lx: float
+    ly: float
+    angle: float = 0.0  # radians from a grid's x axis to the map's own, towards y
+
+    def kept(self, grid: Flat) -> np.ndarray:
+        """The factor on each mode, which keeps the power of as much of its cell as is left."""
+        (ly, lx), power = grid.wavevector, np.ones(grid.shape)
+        cell_y, cell_x = (2 * np.pi / (side * grid.step) for side in grid.shape)
+        for cut, angle in ((self.lx, self.angle), (self.ly, self.angle + np.pi / 2)):
+            cosine, sine = math.cos(angle), math.sin(angle)
+            along, cell = lx * cosine + ly * sine, math.hypot(cell_x * cosine, cell_y * sine)
+            lost = np.minimum(along + cell / 2, cut) - np.maximum(along - cell / 2, -cut)
+            power *= 1 - np.clip(lost / cell, 0, 1)
+        return np.sqrt(power)
+
+
+@dataclass(frozen=True)
 class Experiment:
     """White noise and a Gaussian beam, which measured curves may refine."""
 
@@ -51,6 +72,9 @@ class Experiment:
     pixel_side: float = 0.0  # arcmin, if pixels average the sky and so have a window
     lmin: float = 0.0
     lmax: float = math.inf
+    stripes: Stripes | None = None
+    efficiency: float = 1.0  # the amplitude of the sky's polarization in the map, over the model's
+    excess: Curve | None = None  # C_ℓ in E and in B of foregrounds and noise that nobody stated
 
     def __post_init__(self) -> None:
         for name, unit in (("noise", "µK-arcmin"), ("beam", "arcmin")):
@@ -73,10 +97,11 @@ class Experiment:
     def transfer(self, ell: np.ndarray) -> np.ndarray:
         """What multiplies the sky's modes but not the noise's: beam × pixel window × any table.
 
+        The efficiency is part of it.
         A square pixel of side s has the window sinc(ℓx s/2) sinc(ℓy s/2) ≈ exp(-ℓ² s² / 24).
         """
         pixel_window = np.exp(-((ell * self.pixel_side * ARCMIN) ** 2) / 24)
-        beam = gaussian_beam(ell, self.beam) * pixel_window
+        beam = self.efficiency * gaussian_beam(ell, self.beam) * pixel_window
         return beam if self.transfer_curve is None else beam * self.transfer_curve(ell)
 
     @property
@@ -87,6 +112,14 @@ class Experiment:
         """The filter on sky and noise alike that keeps lmin to lmax."""
         rising = cosine_ramp((ell / self.lmin - 1) / _ROLL_OFF) if self.lmin else 1
         return rising * cosine_ramp((1 - ell / self.lmax) / _ROLL_OFF)
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.is_band_limited or self.stripes is not None
+
+    def kept(self, grid: Flat) -> np.ndarray:
+        """Every filter on sky and noise alike, on a grid's modes."""
+        return self.band(grid.ell) * (1 if self.stripes is None else self.stripes.kept(grid))
 
     def with_noise_times(self, factor: float) -> "Experiment":
         """The same instrument with `factor` times the noise in amplitude."""
@@ -100,8 +133,12 @@ class Experiment:
             return self.noise_curve(ell)
         return np.full(np.shape(ell), 2 * (self.noise * ARCMIN) ** 2)
 
+    def excess_power(self, ell: np.ndarray) -> np.ndarray:
+        """In µK². Unlike the noise, it does not follow the map's depth."""
+        return np.zeros(np.shape(ell)) if self.excess is None else self.excess(ell)
+
     def deconvolved_noise(self, ell: np.ndarray) -> np.ndarray:
-        """N_ℓ / b_ℓ² in µK²: the noise with the beam divided out. Outside the band it is huge."""
+        """N_ℓ / b_ℓ² in µK²: noise and excess with the beam divided out. Huge outside the band."""
         band = self.band(ell)
-        noise = self.noise_power(ell) + (1 - band) * _CUT_POWER
+        noise = self.noise_power(ell) + self.excess_power(ell) + (1 - band) * _CUT_POWER
         return noise / np.maximum(self.transfer(ell) * band**2, LEAST_TRANSFER) ** 2

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from resunet_cmb.common.flat_skies import Simulator, Sky, shared_simulator
-from resunet_cmb.common.geometry import Flat, filter_maps
+from resunet_cmb.common.geometry import Flat, cosine_ramp, filter_maps
 from resunet_cmb.common.instrument import Curve, Experiment
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.common.workers import ordered_map
 
 _HIGHEST_MODE = 3000.0
+_ROLL_OFF = 0.15  # the share of the highest L over which A_ℓ falls to zero beyond it
 _USABLE_BAND = 0.7  # of the map's own limit in ℓ, up to which L is well measured
 
 Gains = Mapping[str, Curve]
@@ -51,6 +52,10 @@ class Patch:
     def highest_mode(self) -> float:
         """The L up to which A_ℓ is applied. Beyond, it would raise noise that pixels then alias."""
         return min(_HIGHEST_MODE, _USABLE_BAND * self.experiment.lmax)
+
+    def kept(self, ell: np.ndarray) -> np.ndarray:
+        """1 up to the highest mode, and falling to 0 just beyond."""
+        return cosine_ramp(1 + (1 - ell / self.highest_mode) / _ROLL_OFF)
 
     def mean_variance(self, weight: np.ndarray) -> float:
         """The weighted mean of the noise variance over the experiment's."""

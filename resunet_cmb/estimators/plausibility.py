@@ -47,15 +47,17 @@ class _Expectation:
         self.to_power = grid.step**4 / grid.area / max(self.seen_share, 1e-30)
         self.unevenness = patch.mean_variance(weight)
         noise = experiment.noise_power(ell) * self.unevenness
+        excess = experiment.excess_power(ell)
         beam = experiment.transfer(ell) ** 2
         ee, bb = (grid.on_modes(cl)[half] * beam for cl in (spectra.ee_lensed, spectra.bb_lensed))
         self.enough = min(self.peaks.sum(), self.small.sum()) * self.seen_share >= _FEWEST_MODES
         if self.enough:
-            self.e, self.b = ((sky + noise)[self.peaks].mean() for sky in (ee, bb))
+            self.e, self.b = ((sky + noise + excess)[self.peaks].mean() for sky in (ee, bb))
             self.scatter, self.noise_scatter = (
                 1 / math.sqrt(band.sum() * self.seen_share) for band in (self.peaks, self.small)
             )
             self.noise, self.sky_b = noise[self.small].mean() + 1e-30, bb[self.small].mean()
+            self.excess = excess[self.small].mean()
 
 
 _expectation = lru_cache(maxsize=4)(_Expectation)
@@ -75,7 +77,7 @@ def measure_power(qu: np.ndarray, patch: Patch, spectra: Spectra) -> MeasuredPow
     signal = (e_power + b_power) / (expected.e + expected.b)
     credible_b = signal * expected.b * (1 + _LEAK_DEVIATIONS * expected.scatter)
     leak = (b_power - credible_b) / max(signal * (expected.e - expected.b), 1e-300)
-    small = power(b[expected.small])
+    small = power(b[expected.small]) - expected.excess
     chance = 1 + _NOISE_DEVIATIONS * expected.noise_scatter
     bounds = ((1, 1), (1 / chance, _MOST_SKY_B), (chance, 0))
     noises = [max(small * luck - sky * expected.sky_b, 0) for luck, sky in bounds]
@@ -86,6 +88,12 @@ def measure_power(qu: np.ndarray, patch: Patch, spectra: Spectra) -> MeasuredPow
 def require_plausible(qu: np.ndarray, patch: Patch, spectra: Spectra) -> None:
     """Stop if Q and U, [y, x, 2], cannot be the CMB in µK with the patch's noise."""
     measured = measure_power(qu, patch, spectra)
+    require_polarization(measured)
+    require_levels(measured, patch)
+
+
+def require_polarization(measured: MeasuredPower | None) -> None:
+    """Stop if the map is far from the CMB in µK, whatever its noise and foregrounds."""
     if measured is None:
         return
     if not 1 / _SIGNAL_POWER_TOLERANCE**2 < measured.signal < _LOUDEST_SIGNAL:
@@ -98,14 +106,20 @@ def require_plausible(qu: np.ndarray, patch: Patch, spectra: Spectra) -> None:
             "Much of the map's E appears as B, as when U has the wrong sign or Q and U are "
             "swapped. Check their order, and state the `convention` of U: IAU or COSMO."
         )
+
+
+def require_levels(measured: MeasuredPower | None, patch: Patch) -> None:
+    """Stop if the map's noise or its acoustic peaks are not the patch's."""
+    if measured is None:
+        return
     if measured.least_noise > _NOISE_POWER_TOLERANCE or (
         measured.most_noise < 1 / _NOISE_POWER_TOLERANCE
     ):
         raise ValueError(
             f"The map's small-scale power gives a noise of {measured.white_level:.2g} µK-arcmin, "
-            f"not the stated {patch.experiment.noise:.2g}. Give the noise as Δ_T, with `ivar` or "
-            "`noise_spectrum` if it is uneven or not white, and `lmax` if the map was filtered. "
-            "Pass the map untapered, with a mask for its gaps."
+            f"not the stated {patch.experiment.noise:.2g}. Give `noise` as Δ_T, or leave it "
+            "out to have it measured. Add `ivar` if it is uneven, and `lmax` if the map was "
+            "filtered. Pass the map untapered, with a mask for its gaps."
         )
     if not 1 / _SIGNAL_POWER_TOLERANCE < measured.signal < _SIGNAL_POWER_TOLERANCE:
         raise ValueError(

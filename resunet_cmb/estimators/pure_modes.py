@@ -8,6 +8,7 @@ and E modes give exactly zero there. Moving the derivatives onto W and the wave 
 noisy map. E is the ordinary transform of W Q and W U.
 """
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -51,6 +52,24 @@ class PureModes:
         e = modes[0] * self._into_e[0] + modes[1] * self._into_e[1]
         modes *= self._into_b
         return e, modes.sum(0)
+
+    def ordinary(self, qu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """E and B with the leak left in. On scales above the taper's, that B is the less noisy."""
+        q, u = fft.rfft2(np.moveaxis(qu, -1, 0).astype(np.float32) * self.taper)
+        cosine, sine = self._into_e
+        return cosine * q + sine * u, cosine * u - sine * q
+
+
+def uniform_rotation(e: np.ndarray, b: np.ndarray, weight: np.ndarray) -> float:
+    """The angle in radians that nulls EB: tan 4α = 2 Σ w E B / Σ w (E² - B²)."""
+    cross, e_power, b_power = (np.vdot(x * weight, y).real for x, y in ((e, b), (e, e), (b, b)))
+    return math.atan2(2 * cross, e_power - b_power) / 4
+
+
+def turned(qu: np.ndarray, angle: float) -> np.ndarray:
+    """Q + iU → exp(2i angle) (Q + iU), for [y, x, 2]."""
+    cosine, sine = math.cos(2 * angle), math.sin(2 * angle)
+    return qu @ np.array([[cosine, sine], [-sine, cosine]], np.float32)
 
 
 pure_modes = lru_cache(maxsize=4)(PureModes)

@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.theory import PAPER_ALPHA_AMPLITUDE
-
 _SHARES = np.append(0, np.geomspace(1e-4, 300, 60))  # of the fiducial amplitude
 _ITERATIONS = 20
 _BELT_PERCENTILES = (5, 15.87, 50, 84.13)  # for the 95% limit, the 68% interval and the median
@@ -59,7 +57,9 @@ class AmplitudeFit:
     them. The simulated skies then give the distribution of s at each true amplitude.
     """
 
-    def __init__(self, paired: PairedPowers) -> None:
+    def __init__(self, paired: PairedPowers, fiducial: float) -> None:
+        """`fiducial` is the amplitude of the fiducial skies, in deg²."""
+        self._fiducial = fiducial
         self._offset, self._slope = paired.null.mean(0), (paired.fiducial - paired.null).mean(0)
         self._scatter = paired.null.std(0)
         self._growth = np.maximum(paired.fiducial.std(0) - self._scatter, 0)
@@ -74,7 +74,7 @@ class AmplitudeFit:
         sigma = float(np.interp(value, _SHARES, self._sigma))
         limit = _share_giving(max(found, median[0]), lowest)
         shares = value, sigma, _share_giving(found, upper), _share_giving(found, lower), limit
-        return Amplitude(*(PAPER_ALPHA_AMPLITUDE * share for share in shares))
+        return Amplitude(*(self._fiducial * share for share in shares))
 
     def _solve(self, powers: np.ndarray) -> np.ndarray:
         share = np.zeros((len(powers), 1))

@@ -7,16 +7,20 @@ from pathlib import Path
 import numpy as np
 
 from resunet_cmb.common.outputs import PathLike, write_csv, write_json
-from resunet_cmb.common.theory import PAPER_ALPHA_AMPLITUDE
+from resunet_cmb.common.theory import PAPER_ALPHA_AMPLITUDE, Spectra
 from resunet_cmb.common.workers import ordered_map
 from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.spectra.amplitude import Amplitude, AmplitudeFit, PairedPowers
-from resunet_cmb.spectra.calibration import Calibration, calibrate, whitened
+from resunet_cmb.spectra.calibration import Calibration, calibrate, measure
+from resunet_cmb.spectra.gauges import departures, with_probes
+from resunet_cmb.spectra.goodness import Goodness, goodness, require_described, require_possible
 from resunet_cmb.spectra.pseudo_spectra import Bands, Footprint, Products
 from resunet_cmb.survey.mosaic import Mosaic
 from resunet_cmb.survey.pieces import Piece
 
 _AMPLITUDE_LMAX = 1000
+_MOST_CALIBRATIONS = 3
+_FAR_DEVIATIONS, _FAR_SHARE = 3.0, 0.1  # a gauge within either is corrected for linearly
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,9 @@ class BandPowers:
     l_max: np.ndarray
     cl: np.ndarray
     covariance: np.ndarray
-    fiducial: np.ndarray  # the same mean of the spectra that were simulated
+    fiducial: np.ndarray  # the same mean of the model's spectra, with α at the paper's amplitude
     amplitude: Amplitude  # of a scale-invariant α spectrum
+    goodness: Goodness
 
     @property
     def sigma(self) -> np.ndarray:
@@ -49,7 +54,8 @@ class BandPowers:
         names = [f"{field}_{l_min}_{l_max}" for field, l_min, l_max, *_ in rows]
         write_csv(powers, (dict(zip(columns, row, strict=True)) for row in rows))
         write_csv(covariance, (dict(zip(names, row, strict=True)) for row in self.covariance))
-        write_json(amplitude, {"format_version": 1, "unit": "deg2", **self.amplitude._asdict()})
+        found = self.amplitude._asdict() | {"goodness": self.goodness._asdict()}
+        write_json(amplitude, {"format_version": 1, "unit": "deg2", **found})
 
 
 def measure_band_powers(
@@ -57,17 +63,62 @@ def measure_band_powers(
 ) -> list[BandPowers]:
     """Return the band powers of each map of the observation."""
     footprints = tuple(Footprint(piece) for piece in mosaic.pieces())
-    calibration = calibrate(estimator, footprints, simulations, seed)
-    bands, numbers = calibration.bands, range(mosaic.observation.count)
+    if mosaic.misfit:
+        raise ValueError(f"No spectra. {mosaic.misfit}")
+    for rounds_left in reversed(range(_MOST_CALIBRATIONS)):
+        calibration = calibrate(estimator, footprints, simulations, seed)
+        data = _measure_maps(mosaic, estimator, footprints, calibration)
+        closer = _closer_to(data, footprints, calibration, estimator.spectra)
+        if closer == footprints or not rounds_left:
+            break
+        footprints = closer
+    bands = calibration.bands
+    fitted = (bands.field == "alpha") & (bands.l_max <= _AMPLITUDE_LMAX)
+    paired = PairedPowers(*(part[..., fitted] for part in calibration.paired))
+    fit, found = AmplitudeFit(paired, calibration.alpha_amplitude), []
+    for number, products in enumerate(data):
+        name = f"map {number} of the batch" if mosaic.observation.is_batch else "the map"
+        require_described(products.gauges[0], calibration.gauges, name)
+        power = calibration.power(products)
+        found.append(_debiased(power, fit(power[fitted]), calibration))
+        require_possible(found[-1].cl, found[-1].covariance, bands, name)
+    return found
+
+
+def _measure_maps(
+    mosaic: Mosaic,
+    estimator: Estimator,
+    footprints: tuple[Footprint, ...],
+    calibration: Calibration,
+) -> list[Products]:
     data: dict[int, Products] = {}
     for place in zip(mosaic.pieces(), footprints, calibration.mean_fields, strict=True):
-        measure = partial(_products, estimator, bands, *place)
-        for number, products in enumerate(ordered_map(measure, numbers, threads=True)):
+        on_piece = partial(_products, estimator, calibration.bands, *place)
+        numbers = range(mosaic.observation.count)
+        for number, products in enumerate(ordered_map(on_piece, numbers, threads=True)):
             data[number] = products.plus(data.get(number))
-    fitted = (bands.field == "alpha") & (bands.l_max <= _AMPLITUDE_LMAX)
-    fit = AmplitudeFit(PairedPowers(*(part[..., fitted] for part in calibration.paired)))
-    powers = (calibration.power(products) for products in data.values())
-    return [_debiased(power, fit(power[fitted]), calibration) for power in powers]
+    return list(data.values())
+
+
+def _closer_to(
+    data: list[Products],
+    footprints: tuple[Footprint, ...],
+    calibration: Calibration,
+    spectra: Spectra,
+) -> tuple[Footprint, ...]:
+    """The footprints with the excess that the maps' B asks for, if it is far from their skies'.
+
+    Delensed B shows a foreground that the map's own B, under lensing's, does not.
+    """
+    read = np.mean([products.gauges[0] for products in data], axis=0)
+    ratio, deviations = departures(read, calibration.gauges)
+    far = (abs(deviations) > _FAR_DEVIATIONS) & (abs(ratio - 1) > _FAR_SHARE)
+    if not far[:-1].any():
+        return footprints
+    amounts = calibration.probes_per_gauge @ (read - calibration.gauges.mean(0))
+    return tuple(
+        f.observed_by(with_probes(f.patch.experiment, amounts, spectra)) for f in footprints
+    )
 
 
 def _products(
@@ -78,9 +129,9 @@ def _products(
     mean_field: dict[str, np.ndarray],
     number: int,
 ) -> Products:
-    estimate = whitened(estimator, estimator(piece.cut(number), piece.patch), piece.patch)
+    estimate, gauges = measure(estimator, piece.cut(number), footprint)
     fields = {name: maps - mean_field.get(name, 0) for name, maps in estimate.fields.items()}
-    return footprint.products([estimate._replace(fields=fields)], bands)
+    return footprint.products([estimate._replace(fields=fields)], bands, [gauges])
 
 
 def _debiased(power: np.ndarray, amplitude: Amplitude, calibration: Calibration) -> BandPowers:
@@ -91,9 +142,12 @@ def _debiased(power: np.ndarray, amplitude: Amplitude, calibration: Calibration)
     times 1 + 1/n for the error of that mean.
     """
     bands, fiducial = calibration.bands, calibration.fiducial
-    share = max(amplitude.value / PAPER_ALPHA_AMPLITUDE, 0)
+    share = max(amplitude.value / calibration.alpha_amplitude, 0)
     expected, per_power = calibration.paired.at(share), fiducial / calibration.signal
-    model = fiducial * np.where(bands.field == "alpha", share, 1)
+    is_alpha = bands.field == "alpha"
+    model = fiducial * np.where(is_alpha, share, 1)
     cl = model + (power - expected.mean(0)) * per_power
     covariance = np.cov(expected * per_power, rowvar=False) * (1 + 1 / calibration.simulations)
-    return BandPowers(bands.field, bands.l_min, bands.l_max, cl, covariance, fiducial, amplitude)
+    papers = fiducial * np.where(is_alpha, PAPER_ALPHA_AMPLITUDE / calibration.alpha_amplitude, 1)
+    fit = goodness(cl, model, covariance, bands)
+    return BandPowers(bands.field, bands.l_min, bands.l_max, cl, covariance, papers, amplitude, fit)

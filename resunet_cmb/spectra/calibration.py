@@ -1,8 +1,8 @@
 """What simulated skies say of the band powers, through a map's own pieces, mask and noise.
 
 Each simulation is a pair with the same CMB, lensing and noise: a null sky with α = 0 and τ
-reversed, and a fiducial one. The noise bias lies between the two. It also follows the B power that
-the estimator leaves, as a few noisier skies show.
+reversed, and a fiducial one. The noise bias lies between the two. It also follows each sky's own
+`gauges`, as a few skies with a probe added show.
 """
 
 import math
@@ -17,14 +17,16 @@ from resunet_cmb.common.flat_skies import DISTORTIONS, Stream
 from resunet_cmb.common.operators import rotate
 from resunet_cmb.common.theory import ELL, PAPER_ALPHA_AMPLITUDE, Spectra, scale_invariant
 from resunet_cmb.common.workers import ordered_map, progress
-from resunet_cmb.estimators.interface import Estimate, Estimator, Patch
+from resunet_cmb.estimators.interface import Estimate, Estimator
+from resunet_cmb.spectra import gauges
 from resunet_cmb.spectra.amplitude import PairedPowers
 from resunet_cmb.spectra.pseudo_spectra import Bands, Footprint, Products, long_share
 
 SIMULATIONS = 100
 _FEWEST_SIMULATIONS = 10
-_LOUDER = 1.1  # the noise of the noisier skies, in amplitude
-_NOISIER_SHARE = 1 / 8  # of the simulations, which have such a sky
+_SIMULATIONS_PER_PROBE = 33  # of each gauge
+_FIDUCIAL_DEVIATIONS = 8.0
+_LOUDEST_ALPHA = 3.0  # deg². Beyond, rotation is no longer linear.
 _NULL_SCALE = {"alpha": 0.0, "tau": -1.0}
 
 
@@ -34,19 +36,22 @@ class Calibration:
 
     bands: Bands
     simulations: int
+    alpha_amplitude: float  # deg²: that of the fiducial skies
     fiducial: np.ndarray  # the mean C_ℓ in each band of the spectra that were simulated
     signal: np.ndarray  # the power that those spectra put in each band
     paired: PairedPowers  # of the statistic that `power` gives
-    per_b_power: np.ndarray  # how far each band's bias moves with the B power that is left
+    gauges: np.ndarray  # [sky, gauge], of the null skies
+    probes_per_gauge: np.ndarray  # [probe, gauge]
+    per_gauge: np.ndarray  # [gauge, band]: how far each band's power moves with each gauge
     mean_fields: list[dict[str, np.ndarray]]  # of the null skies, on each piece
 
     def power(self, products: Products) -> np.ndarray:
-        """One map's power in each band, less the part of the bias that follows its own B."""
-        return products.gram(self.bands)[0, 0] - self.per_b_power * products.b_power[0]
+        """One map's power in each band, less the part of the bias that follows its gauges."""
+        return products.gram(self.bands)[0, 0] - products.gauges[0] @ self.per_gauge
 
 
 class _Draw(NamedTuple):
-    """One simulation's spectra over the whole map, each [band], and the B left in its skies."""
+    """One simulation's spectra over the whole map, each [band], and the gauges of its skies."""
 
     null: np.ndarray
     fiducial: np.ndarray
@@ -54,17 +59,17 @@ class _Draw(NamedTuple):
     null_by_fiducial: np.ndarray
     null_by_truth: np.ndarray
     fiducial_by_truth: np.ndarray
-    null_b: np.ndarray
-    fiducial_b: np.ndarray
-    more_bias: np.ndarray  # of the noisier sky over the null one; 0 if there is none
-    more_b: np.ndarray
+    null_gauges: np.ndarray
+    fiducial_gauges: np.ndarray
+    probe_power: np.ndarray  # what a probe adds to the null sky; 0 if there is none
+    probe_gauges: np.ndarray
 
     @classmethod
     def of(cls, products: Products, bands: Bands) -> "_Draw":
         """The estimates are in the order of `_simulate`."""
-        null, fiducial, truth, *noisier = range(len(products.b_power))
-        louder = noisier[0] if noisier else null
-        gram, b = products.gram(bands), products.b_power
+        gram, gauges = products.gram(bands), products.gauges
+        null, fiducial, truth, *probed = range(len(gram))
+        probed = probed or [null]
         return cls(
             null=gram[null, null],
             fiducial=gram[fiducial, fiducial],
@@ -72,10 +77,10 @@ class _Draw(NamedTuple):
             null_by_fiducial=gram[null, fiducial],
             null_by_truth=gram[null, truth],
             fiducial_by_truth=gram[fiducial, truth],
-            null_b=b[null],
-            fiducial_b=b[fiducial],
-            more_bias=gram[louder, louder] - gram[null, null],
-            more_b=b[louder] - b[null],
+            null_gauges=gauges[null],
+            fiducial_gauges=gauges[fiducial],
+            probe_power=gram[probed, probed].mean(0) - gram[null, null],
+            probe_gauges=gauges[probed].mean(0) - gauges[null],
         )
 
 
@@ -86,11 +91,19 @@ def require_enough(simulations: int) -> None:
         )
 
 
-def whitened(estimator: Estimator, estimate: Estimate, patch: Patch) -> Estimate:
-    """A least-error map is so red that any window would leak its large scales into its small."""
+def measure(
+    estimator: Estimator, qu: np.ndarray, footprint: Footprint
+) -> tuple[Estimate, np.ndarray]:
+    """Return one sky's whitened estimate and its gauges.
+
+    A least-error map is so red that any window would leak its large scales into its small.
+    """
+    patch = footprint.patch
+    estimate = estimator(qu, patch)
     if "alpha" not in estimate.fields:
         raise ValueError("Spectra need a model that estimates α.")
-    return estimate.times(estimator.rough_gains(patch), patch.grid.pixel)
+    read = gauges.read_gauges(estimate, qu, patch, footprint.owned, estimator.spectra)
+    return estimate.times(estimator.rough_gains(patch), patch.grid.pixel), read
 
 
 @lru_cache(maxsize=2)
@@ -103,7 +116,8 @@ def calibrate(
     """
     require_enough(count)
     bands = Bands.of(footprints)
-    spectra = replace(estimator.spectra, alpha=scale_invariant(PAPER_ALPHA_AMPLITUDE))
+    amplitude = _fiducial_amplitude(estimator, footprints)
+    spectra = replace(estimator.spectra, alpha=scale_invariant(amplitude))
     short_modes = replace(spectra, alpha=spectra.alpha * (1 - long_share(ELL)))
     simulate = partial(_simulate, estimator, footprints, bands, spectra, short_modes, count, seed)
     jobs = list(product(range(len(footprints)), range(count)))
@@ -118,14 +132,18 @@ def calibrate(
     mean_power = reduce(Products.plus, of_means).gram(bands)[0, 0]
     draws = _Draw(*map(np.array, zip(*(_Draw.of(p, bands) for p in sums.values()), strict=True)))
 
-    more_b = draws.more_b.sum()
-    per_b_power = draws.more_bias.sum(0) / (more_b if more_b > 0 else np.inf)
+    probe_power, probe_gauges = (
+        part[: _probes(count)].reshape(-1, gauges.COUNT, part.shape[1]).mean(0)
+        for part in (draws.probe_power, draws.probe_gauges)
+    )
+    probes_per_gauge = gauges.probes_per_gauge(probe_gauges.T, draws.null_gauges.std(0))
+    per_gauge = probes_per_gauge.T @ probe_power
     # What a new sky's power loses to the mean field: its true power, less the noise in our mean.
     lost = mean_power - 2 * (draws.null.mean(0) - mean_power) / (count - 1)
     is_alpha = bands.field == "alpha"
     paired = PairedPowers(
-        null=draws.null - lost - np.outer(draws.null_b, per_b_power),
-        fiducial=draws.fiducial - lost - np.outer(draws.fiducial_b, per_b_power),
+        null=draws.null - lost - draws.null_gauges @ per_gauge,
+        fiducial=draws.fiducial - lost - draws.fiducial_gauges @ per_gauge,
         cross=np.where(is_alpha, draws.null_by_fiducial - draws.null, 0),
         is_alpha=is_alpha,
     )
@@ -136,12 +154,27 @@ def calibrate(
     return Calibration(
         bands=bands,
         simulations=count,
+        alpha_amplitude=amplitude,
         fiducial=bands.mean_of(spectra),
         signal=response**2 / draws.truth.mean(0),
         paired=paired,
-        per_b_power=per_b_power,
+        gauges=draws.null_gauges,
+        probes_per_gauge=probes_per_gauge,
+        per_gauge=per_gauge,
         mean_fields=[mean.fields for mean in means.values()],
     )
+
+
+def _fiducial_amplitude(estimator: Estimator, footprints: tuple[Footprint, ...]) -> float:
+    """An α amplitude in deg² that stands well above this map's noise, and the paper's at least.
+
+    With a flat noise N over an area Ω, the modes from L = 2π / √Ω up measure ℓ² C / 2π to √2 N / Ω.
+    """
+    areas = np.array([footprint.area for footprint in footprints])
+    noises = np.array([estimator.rotation_noise(footprint.patch) for footprint in footprints])
+    sigma = math.sqrt(2) / np.sum(areas / noises) * math.degrees(1) ** 2
+    wanted = np.nan_to_num(_FIDUCIAL_DEVIATIONS * sigma)
+    return float(np.clip(wanted, PAPER_ALPHA_AMPLITUDE, _LOUDEST_ALPHA))
 
 
 def _simulate(
@@ -154,7 +187,7 @@ def _simulate(
     seed: int,
     job: tuple[int, int],
 ) -> tuple[Products, Estimate]:
-    """Return the products of null, fiducial, truth and any noisier sky, and the null estimate."""
+    """Return the products of null, fiducial, truth and any probed skies, and the null estimate."""
     place, number = job
     footprint, index = footprints[place], number * len(footprints) + place
     patch = footprint.patch
@@ -162,9 +195,19 @@ def _simulate(
     sky, long_alpha = draw(), footprint.long_modes(spectra.alpha, seed, number)
     turned = rotate(sky.q + 1j * sky.u, long_alpha)
     maps = [draw(scale=_NULL_SCALE).qu, np.stack([turned.real, turned.imag], axis=-1)]
-    if number < math.ceil(_NOISIER_SHARE * count):
-        maps.append(draw(scale=_NULL_SCALE, noise_scale=_LOUDER).qu)
-    null, fiducial, *noisier = (whitened(estimator, estimator(qu, patch), patch) for qu in maps)
+    if number < _probes(count) and number % gauges.COUNT == gauges.COUNT - 1:
+        maps.append(draw(scale=_NULL_SCALE | {"e": gauges.PROBE_OF_E}).qu)
+    elif number < _probes(count):
+        # Both signs, so that the probe's product with the sky cancels.
+        probe = gauges.probe_of_b(number % gauges.COUNT, patch, short_modes, seed, index)
+        maps += [maps[0] + probe, maps[0] - probe]
+    estimates, read = zip(*(measure(estimator, qu, footprint) for qu in maps), strict=True)
+    null, fiducial, *probed = estimates
     fields = {"alpha": sky.alpha + long_alpha, "kappa": sky.kappa, "tau": sky.tau}
     truth = Estimate(fields, 0, null.window, null.window)
-    return footprint.products([null, fiducial, truth, *noisier], bands), null
+    with_truth = np.insert(read, 2, 0, axis=0)
+    return footprint.products([null, fiducial, truth, *probed], bands, with_truth), null
+
+
+def _probes(count: int) -> int:
+    return gauges.COUNT * max(round(count / _SIMULATIONS_PER_PROBE), 1)

@@ -4,19 +4,23 @@ Modes longer than a piece carry most of what a map knows of birefringence, so fo
 pieces' α is gathered in spherical harmonics.
 """
 
+import copy
 import hashlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import ducc0
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import fft
 
 from resunet_cmb.common.flat_skies import DISTORTIONS, Stream, sky_rng
 from resunet_cmb.common.geometry import cosine_ramp
 from resunet_cmb.common.geometry.harmonics import degrees_and_orders, synthesis_at, transpose_at
+from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.interface import Estimate
 from resunet_cmb.survey.pieces import Piece
@@ -25,7 +29,6 @@ _EDGES = (5, 10, 20, 35, 60, 100, 170, 250, 375, 500, 750, 1000, 1500, 2000, 300
 _TAU_LMAX = 1500
 _SPHERE_BELOW = 100
 _HANDOVER = (60, 140)  # simulated α is drawn on the sphere below this, and on each piece above
-_B_RANGE = (250, 2500)  # the ℓ of the B power that the noise bias follows
 _CELL = 4  # pixels on a side that share a place on the sphere
 _LOWEST_FLAT_MODE = 60  # of κ and τ, which are measured on each piece alone
 
@@ -86,7 +89,7 @@ class Products(NamedTuple):
 
     flat: np.ndarray  # [estimate, estimate, band]
     harmonics: np.ndarray  # [estimate + window, coefficient] of α
-    b_power: np.ndarray  # [estimate]: the B that is left, with equal weight on each ℓ in _B_RANGE
+    gauges: np.ndarray  # [estimate, gauge]
 
     def plus(self, other: "Products | None") -> "Products":
         return self if other is None else Products(*map(np.add, self, other))
@@ -108,11 +111,20 @@ class Footprint:
     """The part of the sky that one piece answers for. Equal ones can share a calibration."""
 
     def __init__(self, piece: Piece) -> None:
-        self.patch, self._owned = piece.patch, piece.owned()
-        self.area = float(np.sum(self._owned & self.patch.seen)) * self.patch.grid.step**2
+        self.patch, self.owned = piece.patch, piece.owned()
+        self.area = float(np.sum(self.owned & self.patch.seen)) * self.patch.grid.step**2
         cells = self._cell_sums(piece.directions())
         self._places = ducc0.healpix.vec2ang(cells.reshape(3, -1).T)
-        self._digest = self.patch.digest, hashlib.sha256(self._places.tobytes()).hexdigest()
+        self._place_digest = hashlib.sha256(self._places.tobytes()).hexdigest()
+
+    def observed_by(self, experiment: Experiment) -> "Footprint":
+        other = copy.copy(self)
+        other.patch = replace(self.patch, experiment=experiment)
+        return other
+
+    @property
+    def _digest(self) -> tuple[str, str]:
+        return self.patch.digest, self._place_digest
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Footprint) and self._digest == other._digest
@@ -130,10 +142,10 @@ class Footprint:
         y, x = (np.arange(n) // _CELL for n in self.patch.grid.shape)
         return values.reshape(y[-1] + 1, x[-1] + 1)[np.ix_(y, x)].astype(np.float32)
 
-    def products(self, estimates: list[Estimate], bands: Bands) -> Products:
+    def products(self, estimates: list[Estimate], bands: Bands, gauges: ArrayLike = 0) -> Products:
         """The spectra of several estimates of one sky, less the mean of each under the window."""
-        grid, weight = self.patch.grid, estimates[0].window * self._owned
-        maps = [{k: m * self._owned for k, m in found.on_patch().items()} for found in estimates]
+        grid, weight = self.patch.grid, estimates[0].window * self.owned
+        maps = [{k: m * self.owned for k, m in found.on_patch().items()} for found in estimates]
         flat = []
         for name in DISTORTIONS:
             stack = np.array([found[name] for found in maps])
@@ -143,10 +155,8 @@ class Footprint:
         long_modes = [
             self._harmonics(m, bands.sphere_lmax) for m in (*(f["alpha"] for f in maps), weight)
         ]
-        kernel = ((_B_RANGE[0] < grid.ell) & (grid.ell < _B_RANGE[1])) / np.maximum(grid.ell, 1)
-        b_power = [np.sum(abs(fft.fft2(f["b"])) ** 2 * kernel) if "b" in f else 0.0 for f in maps]
         return Products(
-            np.nan_to_num(np.concatenate(flat, -1)), np.array(long_modes), np.array(b_power)
+            np.nan_to_num(np.concatenate(flat, -1)), np.array(long_modes), np.array(gauges)
         )
 
     def _harmonics(self, maps: np.ndarray, lmax: int) -> np.ndarray:

@@ -91,7 +91,7 @@ class Blender:
         patch, parts = piece.patch, []
         pixel_area = piece.owned() * np.float32(patch.grid.step**2)
         for number in numbers:
-            estimate = self.estimator(self.mosaic.checked_cut(piece, number), patch)
+            estimate = self.estimator(piece.cut(number), patch)
             estimate = estimate.times(self.gains(patch), patch.grid.pixel)
             has_alpha = "alpha" in estimate.fields
             alpha = estimate.unedged("alpha") * estimate.edge if has_alpha else np.nan

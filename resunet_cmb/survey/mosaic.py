@@ -1,86 +1,156 @@
-"""An observation's pieces, checked against what was stated of it."""
+"""An observation's pieces, each checked against what was stated of it and described by itself."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
+from resunet_cmb.common.notices import note
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.common.workers import ordered_map
-from resunet_cmb.estimators.plausibility import measure_power, require_plausible
+from resunet_cmb.estimators.interface import Patch
+from resunet_cmb.estimators.plausibility import (
+    measure_power,
+    require_levels,
+    require_polarization,
+)
+from resunet_cmb.survey.description import Description, describe, summary
 from resunet_cmb.survey.observation import Observation
-from resunet_cmb.survey.pieces import Piece, lay_out
+from resunet_cmb.survey.pieces import CHECKED_MAPS, Piece, lay_out
 
 _FEWEST_SEEN = 400  # pixels: less than a square degree holds nothing to measure
 _WELL_SEEN = 0.3  # the share of a piece that makes it fit to stand for the map
-_CHECKED_MAPS = 4  # of a batch in full; the others must have a like amplitude
-_BATCH_TOLERANCE = 4.0  # in power, between those others and the first
-_SCALE_TOLERANCE = 1.2  # in power, between the stated noise and the map's
+_BATCH_TOLERANCE = 4.0  # in power, between a batch's first map and those that are not checked
+_SCALE_TOLERANCE = 1.2  # in power, on the range of depths that `noise` may refer to
+_MOST_LEFT_OUT = 1 / 3  # of the pieces. If more fail, the fault is the whole map's.
 
 
 class Mosaic:
     """Pieces are made when they are asked for, so that memory does not grow with the map."""
 
     def __init__(self, observation: Observation, spectra: Spectra) -> None:
-        self.observation, self.spectra = observation, spectra
-        self._makers = lay_out(observation)
-        if observation.ivar is not None:
-            self._scale_noise_to_the_map()
+        self.spectra = spectra
+        self._lay_out(observation)
+        if observation.ivar is not None or not observation.noise_is_stated:
+            self._take_noise_from_the_map()
         _require_alike(observation)
-        if not _is_usable(self.central):
-            raise ValueError(
-                "Too little of this map is seen in one piece: it needs about a square degree."
-            )
-        require_plausible(self.central.cut(0), self.central.patch, spectra)
+        self.central = self._first_described()
 
     def __len__(self) -> int:
         return len(self._makers)
 
-    @cached_property
-    def _central(self) -> tuple[int, Piece]:
-        middle = len(self) // 2
-        best = middle, self._makers[middle]()
-        for place in sorted(range(len(self)), key=lambda place: abs(place - middle))[1:]:
-            if best[1].patch.seen.mean() > _WELL_SEEN:
-                break
-            best = max(best, (place, self._makers[place]()), key=lambda p: p[1].patch.seen.sum())
-        return best
-
-    @property
-    def central(self) -> Piece:
-        """A piece from the middle of the layout with as much seen sky as any near it."""
-        return self._central[1]
-
     def piece(self, place: int) -> Piece | None:
-        """None if too little of it is seen."""
-        piece = self.central if place == self._central[0] else self._makers[place]()
-        return piece if _is_usable(piece) else None
+        """None if too little of it is seen, or if it alone cannot be the CMB."""
+        if place in self.left_out:
+            return None
+        piece = self._kept.get(place) or self._makers[place]()
+        if not _is_usable(piece):
+            return None
+        if place not in self._described:
+            try:
+                self._described[place] = self._describe(piece)
+            except ValueError as error:
+                self.left_out[place] = str(error)
+                if len(self.left_out) > _MOST_LEFT_OUT * len(self):
+                    raise
+                return None
+        description, piece.patch = self._described[place]
+        if description.anisotropy:  # a filter that one tile shows is on the others too
+            raise ValueError(str(description.anisotropy))
+        return piece
 
     def pieces(self) -> Iterator[Piece]:
         return filter(None, ordered_map(self.piece, range(len(self)), threads=True))
 
-    def checked_cut(self, piece: Piece, number: int) -> np.ndarray:
-        """Q and U of one map of the batch on a piece, if they can be the CMB as it was stated."""
-        qu = piece.cut(number)
-        if number < _CHECKED_MAPS and (number or piece is not self.central):
-            require_plausible(qu, piece.patch, self.spectra)
-        return qu
+    @property
+    def descriptions(self) -> list[Description]:
+        """Of the pieces that have been used, in order."""
+        return [self._described[place][0] for place in sorted(self._described)]
 
-    def _scale_noise_to_the_map(self) -> None:
+    @property
+    def misfit(self) -> str:
+        """What the first piece that its model does not fit has wrong, or nothing."""
+        return next(filter(None, (found.misfit for found in self.descriptions)), "")
+
+    def report(self) -> None:
+        """Say what the map showed beyond what was stated, and what was left out."""
+        if found := summary(self.descriptions):
+            note(found)
+        if self.misfit:
+            note(self.misfit)
+        if self.left_out:
+            note(
+                f"Left out {len(self.left_out)} of {len(self)} tiles, where `.window` is 0. In the "
+                f"first: {self.left_out[min(self.left_out)]}"
+            )
+
+    def _lay_out(self, observation: Observation) -> None:
+        """Keep a piece from the middle of the layout with as much seen sky as any near it."""
+        self.observation, self._makers = observation, lay_out(observation)
+        self._described: dict[int, tuple[Description, Patch]] = {}
+        self.left_out: dict[int, str] = {}
+        self._outwards = sorted(range(len(self)), key=lambda place: abs(place - len(self) // 2))
+        tried: list[tuple[int, Piece]] = []
+        for place in self._outwards:
+            tried = [*tried, (place, self._makers[place]())]
+            tried = [max(tried, key=lambda entry: entry[1].patch.seen.sum())]
+            if tried[0][1].patch.seen.mean() > _WELL_SEEN:
+                break
+        self._kept = dict(tried)
+        if not _is_usable(tried[0][1]):
+            raise ValueError(
+                "Too little of this map is seen in one piece: it needs about a square degree."
+            )
+
+    def _first_described(self) -> Piece:
+        for place in (*self._kept, *self._outwards):
+            if piece := self.piece(place):
+                self._kept = {place: piece}
+                return piece
+        raise ValueError(self.left_out[min(self.left_out)])
+
+    def _maps(self, piece: Piece) -> list[np.ndarray]:
+        return [piece.cut(n) for n in range(min(self.observation.count, CHECKED_MAPS))]
+
+    def _describe(self, piece: Piece) -> tuple[Description, Patch]:
+        """Stop at a wrong unit, sign or noise, which a fit would otherwise explain away."""
+        maps, patch = self._maps(piece), piece.patch
+        measured = [measure_power(qu, patch, self.spectra) for qu in maps]
+        for power in measured:
+            require_polarization(power)
+        description = describe(maps, patch, self.spectra)
+        experiment = description.with_excess(patch.experiment)
+        if experiment != patch.experiment:
+            patch = replace(patch, experiment=experiment)
+            measured = [measure_power(qu, patch, self.spectra) for qu in maps]
+        for power in measured:
+            require_levels(power, patch)
+        if description.anisotropy and description.anisotropy.ratio > 1:
+            raise ValueError(str(description.anisotropy))
+        experiment = description.with_levels(experiment)
+        same = experiment == patch.experiment
+        return description, patch if same else replace(patch, experiment=experiment)
+
+    def _take_noise_from_the_map(self) -> None:
         """ivar gives only the noise's pattern, and `noise` may be its level anywhere in the map."""
-        observation, piece = self.observation, self.central
-        measured = measure_power(piece.cut(0), piece.patch, self.spectra)
-        if measured is None or measured.noise <= 0 or observation.ivar is None:
-            return
-        if measured.least_noise < _SCALE_TOLERANCE and measured.most_noise > 1 / _SCALE_TOLERANCE:
-            return
-        shallow, typical, deep = np.percentile(observation.ivar[observation.seen], [0.1, 50, 100])
-        if shallow / _SCALE_TOLERANCE < measured.noise * typical < deep * _SCALE_TOLERANCE:
-            scaled = observation.experiment.with_noise_times(round(measured.noise**0.5, 2))
-            self.observation = replace(observation, experiment=scaled)
-            self._makers = lay_out(self.observation)
-            del self._central
+        observation, (piece,) = self.observation, self._kept.values()
+        stated = observation.noise_is_stated
+        found = describe(self._maps(piece), piece.patch, self.spectra, noise_is_stated=stated)
+        factor = found.noise_factor
+        if not stated and not found.measured.size:
+            raise ValueError("This map is too small to show its own noise. Give `noise`.")
+        if stated and observation.ivar is not None:
+            shallow, typical, deep = np.percentile(
+                observation.ivar[observation.seen], [0.1, 50, 100]
+            )
+            within = shallow / _SCALE_TOLERANCE < factor**2 * typical < deep * _SCALE_TOLERANCE
+            if factor == 1 or not within:
+                return
+        self._lay_out(observation.with_noise_times(factor))
+        where = "" if observation.ivar is None else " at the median of `ivar`"
+        instead = f", in place of {observation.experiment.noise:g}" if stated else ""
+        noise = self.observation.experiment.noise
+        note(f"The map shows a noise of {noise:.3g} µK-arcmin{where}. Took that{instead}.")
 
 
 def _is_usable(piece: Piece) -> bool:
@@ -88,7 +158,7 @@ def _is_usable(piece: Piece) -> bool:
 
 
 def _require_alike(observation: Observation) -> None:
-    if observation.count > _CHECKED_MAPS:
+    if observation.count > CHECKED_MAPS:
         values = observation.sky.values
         power = np.einsum("nsp,nsp->n", values, values)
         alike = (power[0] / _BATCH_TOLERANCE <= power) & (power <= _BATCH_TOLERANCE * power[0])

@@ -1,6 +1,7 @@
 """What a user says of a map and its instrument, checked and put in the package's own terms."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from resunet_cmb.common.geometry import ARCMIN, PAPER_PIXEL, Flat, Healpix, WcsImage
-from resunet_cmb.common.instrument import Curve, Experiment, gaussian_beam
+from resunet_cmb.common.instrument import Curve, Experiment, Stripes, gaussian_beam
 from resunet_cmb.common.io.curves import CurveSource, read_beams, read_noise_spectrum, read_transfer
 from resunet_cmb.common.io.maps import Columns, read_polarization
 from resunet_cmb.common.io.ordering import require_true_ordering
@@ -18,6 +19,9 @@ from resunet_cmb.common.skymap import SkyMap
 from resunet_cmb.common.units import is_number, microkelvin_per, number_in
 
 LEAST_OCTAVE = 1.5  # lmax over lmin
+_GUESSED_NOISE = 1.0  # µK-arcmin
+_NOMINAL_NOISES = (0.2, 30.0)  # µK-arcmin: the range of the shipped models that have a beam
+_WIDEST_STRIPE = 1000
 _SHORTEST_SIDE = 8  # pixels
 _REFERENCE_ELL = 2000.0  # where a table is compared with a number
 _CREDIBLE_DEVIATION = (1.0, 200.0)  # µK in a pixel. The units lie further apart than these.
@@ -32,6 +36,16 @@ class Observation:
     periodic: bool = False
     pixel_window: bool = False
     working_pixel: float = PAPER_PIXEL  # arcmin: the side of the pixels that estimators get
+    noise_is_stated: bool = True  # if not, the experiments' is a guess for the map to correct
+
+    def with_noise_times(self, factor: float) -> "Observation":
+        """Filters follow any noise, so the nearest model serves for one that was measured."""
+        quietest, loudest = _NOMINAL_NOISES
+        nominal = replace(
+            self.nominal, noise=min(max(self.nominal.noise * factor, quietest), loudest)
+        )
+        experiment = self.experiment.with_noise_times(factor)
+        return replace(self, experiment=experiment, nominal=nominal, noise_is_stated=True)
 
     @property
     def count(self) -> int:
@@ -80,8 +94,11 @@ def observed_sky(
         sky = sky.masked(read_mask(mask, sky.geometry, "QU", sky.form, column=mask_column))
     if ivar is not None:
         sky = sky.weighted(read_ivar(ivar, sky, columns=ivar_column, option="ivar"))
+    sky = _without_padding(sky)
     if not sky.seen.any():
-        raise ValueError("No pixel is seen. A mask is 1 where the sky was seen, and NaN is a gap.")
+        raise ValueError(
+            "No pixel is seen. A mask is 1 where the sky was seen, and NaN or Q = U = 0 is a gap."
+        )
     require_true_ordering(sky, stated=nest is not None)
     sky = _with_pixel(sky, pixel)
     factor = microkelvin_per(sky.unit or (_evident_unit(sky) if sky.form.path else "uK"))
@@ -96,6 +113,7 @@ def observe(
     periodic: bool = False,
     noise_spectrum: CurveSource | None = None,
     transfer: CurveSource | None = None,
+    stripes: Sequence[float] | None = None,
     pixel_window: bool = False,
     lmin: float | None = None,
     lmax: float | None = None,
@@ -107,6 +125,12 @@ def observe(
             f"`lmax` must be above {LEAST_OCTAVE} times `lmin`, and that 0 or more. They are "
             f"{lmax} and {lmin}."
         )
+    if noise is None and beam is None:
+        raise ValueError("Give `beam`, the FWHM in arcmin, or the `noise` of a paper's experiment.")
+    noise_curve = None if noise_spectrum is None else read_noise_spectrum(noise_spectrum)
+    is_stated = noise is not None or noise_curve is not None
+    if noise is None:
+        noise = _GUESSED_NOISE if noise_curve is None else _level(noise_curve)
     noise = number_in("uK arcmin", noise, "noise")
     tables = [] if transfer is None else [read_transfer(transfer)]
     if beam is None or is_number(beam):
@@ -119,10 +143,21 @@ def observe(
         ell = np.unique(np.concatenate([curve.ell for curve in tables]))
         product = Curve.of(ell, np.prod([curve(ell) for curve in tables], axis=0))
         experiment = replace(experiment, transfer_curve=product)
-    if noise_spectrum is not None:
-        experiment = replace(experiment, noise_curve=_noise_curve(noise_spectrum, noise))
-    experiment = replace(experiment, lmin=float(lmin), lmax=float(lmax))
-    return Observation(sky, experiment, nominal, periodic, pixel_window)
+    if noise_curve is not None:
+        _require_level(noise_curve, noise)
+        experiment = replace(experiment, noise_curve=noise_curve)
+    experiment = replace(experiment, lmin=float(lmin), lmax=float(lmax), stripes=_stripes(stripes))
+    return Observation(sky, experiment, nominal, periodic, pixel_window, noise_is_stated=is_stated)
+
+
+def _without_padding(sky: SkyMap) -> SkyMap:
+    """Map-makers write zeros where they have no data. No observed pixel has Q = U = 0 exactly."""
+    observed = (sky.values != 0).any(axis=1).all(axis=0)
+    padding = np.count_nonzero(sky.seen[0] & ~observed)
+    if not padding:
+        return sky
+    note(f"Took the {padding:,} pixels where Q and U are exactly 0 as gaps.")
+    return sky.masked(observed)
 
 
 def _with_pixel(sky: SkyMap, pixel: float | None) -> SkyMap:
@@ -165,13 +200,26 @@ def _width(beam: Curve) -> float:
     return round(math.sqrt(max(loss, 0)), 2)
 
 
-def _noise_curve(source: CurveSource, noise: float) -> Curve:
-    curve = read_noise_spectrum(source)
-    level = math.sqrt(curve(np.array(_REFERENCE_ELL)) / 2) / ARCMIN
+def _stripes(cuts: Sequence[float] | None) -> Stripes | None:
+    if cuts is None:
+        return None
+    if np.shape(cuts) != (2,) or not all(is_number(c) and 0 <= c <= _WIDEST_STRIPE for c in cuts):
+        raise ValueError(
+            f"`stripes` must be two multipoles from 0 to {_WIDEST_STRIPE}, below which |ℓx| and "
+            f"|ℓy| were removed, not {cuts!r}."
+        )
+    return Stripes(*map(float, cuts)) if any(cuts) else None
+
+
+def _level(noise_curve: Curve) -> float:
+    return math.sqrt(noise_curve(np.array(_REFERENCE_ELL)) / 2) / ARCMIN
+
+
+def _require_level(noise_curve: Curve, noise: float) -> None:
+    level = _level(noise_curve)
     if not noise / 2 <= level <= 2 * noise:
         raise ValueError(
             f"At ℓ = 2000 the noise spectrum gives Δ_T = {level:.2g} µK-arcmin, and `noise` is "
             f"{noise:g}. It must be plain C_ℓ of Q or U in µK², not divided by the beam, under a "
             "name such as N_EE. A bare EE means D_ℓ."
         )
-    return curve

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy import ndimage
 
-from resunet_cmb.common.geometry import Flat, unit_vectors
+from resunet_cmb.common.geometry import Flat, Healpix, unit_vectors
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.operators import remap
 from resunet_cmb.estimators.interface import Estimate, Patch
@@ -17,6 +17,7 @@ from resunet_cmb.survey.observation import LEAST_OCTAVE, Observation
 from resunet_cmb.survey.resampling import Resampler
 from resunet_cmb.survey.tiling import Tile, cover, from_plane
 
+CHECKED_MAPS = 4  # of a batch, which are cut twice: to be described, and to be reconstructed
 _LARGEST_WHOLE = 512  # pixels on a side
 _SAMPLED_PIXELS = 400_000  # enough to find a map's outline and its median depth
 _BORDER = 16  # pixels about a tile, so that the fit to its pixels does not wrap around
@@ -36,8 +37,7 @@ class Pasted(NamedTuple):
 
 
 class Piece(Protocol):
-    @property
-    def patch(self) -> Patch: ...
+    patch: Patch
 
     def cut(self, number: int) -> np.ndarray:
         """Q and U of one map of the batch on the patch, [y, x, 2]."""
@@ -125,6 +125,7 @@ class Projected:
         grid = Flat(tile.shape, observation.working_pixel)
         self._inside = tuple(slice(_BORDER, _BORDER + side) for side in tile.shape)
         self.owned = tile.owned
+        self._cuts: dict[int, np.ndarray] = {}
         # Pixels just outside the tile keep its rim free of the fit's edge effects.
         reach = np.array(tile.shape) / 2 + _BORDER / 2
         index = geometry.near(tile.axes[0], math.hypot(*reach) * grid.step)
@@ -147,11 +148,23 @@ class Projected:
         depth = np.zeros(tile.shape, np.float32)
         if used.any():
             bordered, areas = grid.bordered(_BORDER), (areas * scale**2)[used]
-            self._resampler = Resampler(bordered, self._points + _BORDER, areas, experiment)
-            depth = self._resampler.depth(variance, spacing)[self._inside]
+            inside = self._points + _BORDER
+            self._resampler = Resampler(bordered, inside, areas, experiment, spacing)
+            depth = self._resampler.depth(variance)[self._inside]
+        if experiment.stripes and used.any():
+            rows = latitude if isinstance(geometry, Healpix) else index // geometry.shape[-1]
+            angle = _angle_of_rows(self._points, rows[used])
+            experiment = replace(experiment, stripes=replace(experiment.stripes, angle=angle))
         self.patch = _patch(experiment, depth, grid.pixel, periodic=False)
 
     def cut(self, number: int) -> np.ndarray:
+        if number >= CHECKED_MAPS:
+            return self._resampled(number)
+        if number not in self._cuts:
+            self._cuts[number] = self._resampled(number)
+        return self._cuts[number]
+
+    def _resampled(self, number: int) -> np.ndarray:
         qu = self._observation.sky.values[number].take(self._index, axis=1)
         q, u = qu - _offset(qu.mean(axis=1, keepdims=True))
         on_grid = self._resampler.to_grid((q + 1j * u) * self._spin)
@@ -200,6 +213,12 @@ def _patch(experiment: Experiment, depth: np.ndarray, pixel: float, periodic: bo
     depth = (depth / level).astype(np.float32)
     even = bool(np.all(abs(depth - 1) < 1e-3))
     return Patch(experiment.with_noise_times(level**-0.5), grid, periodic, None if even else depth)
+
+
+def _angle_of_rows(points: np.ndarray, rows: np.ndarray) -> float:
+    """The mean direction of the map's rows on a tile, in radians from x. Points are (y, x)."""
+    (along_y, along_x), *_ = np.linalg.lstsq(points - points.mean(0), rows - rows.mean())
+    return round(math.atan2(-along_x, along_y), 2)
 
 
 def _with_pixel_window(observation: Observation, area: float) -> Experiment:

@@ -27,14 +27,21 @@ _MOST_PENALTY = 1e6
 _LEAST_NOISE = 2 * (0.4 * ARCMIN) ** 2  # µK²: keeps the fit well conditioned
 _LONGEST_MODE = 140.0  # longer ones get this one's prior
 _COVERED = 0.7  # the share of its surroundings that a grid pixel needs to count as seen
+_COARSE = 1.2  # grid pixels between points, beyond which their aliases fall on the grid
 _BLUR = 0.7  # pixels, the coarser of the two kinds
 
 
 class Resampler:
     def __init__(
-        self, grid: Flat, points: np.ndarray, areas: np.ndarray, experiment: Experiment
+        self,
+        grid: Flat,
+        points: np.ndarray,
+        areas: np.ndarray,
+        experiment: Experiment,
+        spacing: float = 1.0,
     ) -> None:
-        """`points` is [n, (y, x)] and `areas` the sky that each stands for, in grid pixels."""
+        """In grid pixels: `points` [n, (y, x)], the sky that each stands for, and their spacing."""
+        self.spacing = spacing
         self.grid, self.points, self.areas = grid, points, areas.astype(np.float32)
         self._fine = (2 * grid.shape[0], 2 * grid.shape[1])
         self._coarse_modes = np.ix_(*(fft.fftfreq(n, 1 / n).astype(int) for n in grid.shape))
@@ -47,11 +54,14 @@ class Resampler:
         signal = np.interp(ell, np.arange(len(spectrum)), spectrum) * experiment.transfer(ell) ** 2
         noise = max(float(experiment.noise_power(np.array(_NOISE_ELL))), _LEAST_NOISE)
         self._penalty = np.minimum(noise / (signal / 2 + 1e-30), _MOST_PENALTY).astype(np.float32)
-        self._preconditioner = 1 / (1 + self._penalty)
+        # Coarse points cannot tell a mode from its aliases, which would each take a share of it.
+        distinct = grid.ell * spacing < grid.nyquist if spacing > _COARSE else True
+        self._preconditioner = distinct / (1 + self._penalty)
+        self._distinct = np.float32(distinct)
 
-    def depth(self, variance: np.ndarray | None, spacing: float) -> np.ndarray:
+    def depth(self, variance: np.ndarray | None) -> np.ndarray:
         """1 over the local mean of the points' `variance`, and 0 where they leave a gap."""
-        blur = np.exp(-((self.grid.ell * self.grid.step * _BLUR * max(spacing, 1)) ** 2) / 2)
+        blur = np.exp(-((self.grid.ell * self.grid.step * _BLUR * max(self.spacing, 1)) ** 2) / 2)
         covered = fft.ifft2(self._coverage_modes * blur, norm="forward").real
         if variance is None:
             return (covered > _COVERED).astype(np.float32)
@@ -61,9 +71,9 @@ class Resampler:
 
     def to_grid(self, values: np.ndarray) -> np.ndarray:
         """Return the complex map that has these values, filtered to the experiment's band."""
-        data = self._to_modes(values * self.areas, self.grid.shape)
+        data = self._to_modes(values * self.areas, self.grid.shape) * self._distinct
         fit, residual, error, _ = conjugate_gradients(
-            lambda modes: self._through_points(modes) + self._penalty * modes,
+            lambda modes: self._through_points(modes) * self._distinct + self._penalty * modes,
             data,
             lambda modes: modes * self._preconditioner,
             tolerance=_TOLERANCE,

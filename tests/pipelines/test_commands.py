@@ -50,6 +50,19 @@ def test_bad_input_gives_one_message_and_no_output(tmp_path):
     assert os.listdir(tmp_path) == ["map.fits"]
 
 
+def test_reconstruct_runs_the_quadratic_estimators_and_measures_the_noise(tmp_path):
+    path, out = write(tmp_path / "map.fits", QU, BUNIT="uK"), tmp_path / "out.fits"
+    options = "--beam", 1.4, "--stripes", 10, 0, "--spectra", tmp_path / "s.csv", "--out", out
+    run(reconstruct, path, "--quadratic", "--with-ee", "--simulations", 14, *options)
+    planes, header = fits.getdata(out, header=True)
+    expected = resunet_cmb.quadratic_estimate(QU, beam=1.4, stripes=(10, 0), with_ee=True)
+    np.testing.assert_allclose(planes[1], expected.kappa, atol=1e-4)
+    assert header["NOISE"] == pytest.approx(1, abs=0.05)
+    assert 0 < json.loads((tmp_path / "s_amplitude.json").read_text())["goodness"]["p_value"] < 1
+    with pytest.raises(ValueError, match="are for --quadratic"):
+        run(reconstruct, path, "--noise", 1, "--with-ee", "--out", tmp_path / "other.fits")
+
+
 def test_reconstruct_writes_its_planes_and_spectra_and_overwrites_nothing(tmp_path):
     path, out = write(tmp_path / "map.fits", QU, BUNIT="uK"), tmp_path / "out.fits"
     run(

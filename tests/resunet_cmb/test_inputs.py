@@ -123,7 +123,7 @@ def test_results_go_back_on_a_healpix_files_own_pixels(tmp_path, partial):
     healpy.write_map(tmp_path / "qu.fits", healpy.reorder(qu, r2n=True), **layout)
     maps = resunet_cmb.quadratic_estimate(tmp_path / "qu.fits", noise=30.0, beam=5.0)
     write_maps(tmp_path / "out.fits", [maps.as_sky_map()], cards=maps.cards())
-    draw_fields(tmp_path / "out.png", maps.as_sky_map(), "$ a title")
+    draw_fields(tmp_path / "out.png", maps.as_sky_map(), "$ a title", maps.descriptions)
     columns, header = healpy.read_map(tmp_path / "out.fits", field=None, h=True)
     assert (dict(header)["ORDERING"], dict(header)["COORDSYS"]) == ("NESTED", "G")
     assert dict(header)["NAXIS2"] == (len(seen) if partial else 12 * 256**2)

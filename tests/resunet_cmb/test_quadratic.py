@@ -74,7 +74,7 @@ def test_noise_on_gaussian_maps_is_the_plain_forecast():
         for cl in (spectra.ee_lensed, sky_b)
     ]
     e, b = (filter_maps(rng.standard_normal((200, 128, 128)), t**0.5 / GRID.step) for t in totals)
-    found = resunet_cmb.quadratic_estimate(*eb_to_qu(e, b, GRID), 1.0, periodic=True)
+    found = resunet_cmb.quadratic_estimate(*eb_to_qu(e, b, GRID), 1.0, periodic=True, harden=False)
     for name in DISTORTIONS:
         expected = band_means(forecast(ONE).plain[name], BANDS)
         np.testing.assert_allclose(mean_power(getattr(found, name), BANDS), expected, 0.08)

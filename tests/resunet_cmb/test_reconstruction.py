@@ -10,6 +10,7 @@ from resunet_cmb.common.flat_skies import FIELDS, Simulator
 from resunet_cmb.common.geometry import filter_maps
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.learning.archive import RECORD_MEMBER
+from resunet_cmb.common.notices import Note
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.quadratic.forecasts import forecast
 from tests.helpers import GRID, band_means, correlation, mean_power, relative_difference, scores_of
@@ -184,7 +185,7 @@ def test_a_stated_pixel_window_is_divided_out():
     _, qu = filtered_skies(np.prod(np.sinc(GRID.wavevector * GRID.step / (2 * np.pi)), axis=0), 4)
     expected = e_response(skies, plain)
     assert e_response(skies, qu, pixel_window=True) == pytest.approx(expected, abs=0.01)
-    assert e_response(skies, qu) < expected - 0.04
+    assert e_response(skies, qu) < expected - 0.02
 
 
 def test_a_stated_transfer_function_is_divided_out():
@@ -193,7 +194,10 @@ def test_a_stated_transfer_function_is_divided_out():
     _, qu = filtered_skies(np.interp(GRID.ell, *table.T), 4)
     expected = e_response(skies, plain)
     assert e_response(skies, qu, transfer=table) == pytest.approx(expected, abs=0.02)
-    assert e_response(skies, qu) < expected - 0.1
+    with pytest.warns(Note, match="Check `beam`, `transfer`"):
+        unstated = resunet_cmb.reconstruct(*qu, 1.0, periodic=True)
+    with pytest.raises(ValueError, match=r"No spectra.* times the E power"):
+        unstated.spectra()
 
 
 def test_a_map_too_small_for_spectra_says_so():

@@ -149,7 +149,7 @@ def test_spectra_keep_a_mode_that_is_longer_than_the_tiles(monkeypatch):
     ivar = np.linspace(0.9, 1.1, 300) * np.ones((96, 1))
     found = resunet_cmb.quadratic_estimate(turned.real, turned.imag, 1.0, lmax=4000, ivar=ivar)
     assert len(found._job.mosaic) == 3
-    level, tilted = found.spectra(simulations=24)
+    level, tilted = found.spectra(simulations=48)
     assert abs(level.cl[0]) < 3 * level.sigma[0]
     assert tilted.cl[0] > 6 * level.sigma[0]
     kappa = level.field == "kappa"
@@ -171,7 +171,7 @@ def test_the_amplitude_is_unbiased_and_its_interval_covers(share):
     noise, field = draw(1500)
     full = noise + signal * field
     paired = power(noise, noise), power(full, full), power(noise, full - noise)
-    fit = AmplitudeFit(PairedPowers(*paired, np.ones(5, bool)))
+    fit = AmplitudeFit(PairedPowers(*paired, np.ones(5, bool)), fiducial=0.014)
     noise, field = draw(600)
     data = noise + np.sqrt(share) * signal * field
     value, sigma, low, high, limit = np.array([fit(row) for row in power(data, data)]).T / 0.014

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from resunet_cmb.common.flat_skies import FIELDS
-from resunet_cmb.common.geometry import Flat, cosine_ramp
+from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import Curve, Experiment
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.compiled import compiled
@@ -22,7 +22,6 @@ from resunet_cmb.estimators.plausibility import require_plausible
 from resunet_cmb.estimators.record import ModelRecord
 
 _LEAST_RECOVERED = 1e-6  # modes with a smaller share of their signal are dropped
-_ROLL_OFF = 0.15  # the share of the highest L over which A_ℓ falls to zero beyond it
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class GuidedEstimator(Estimator):
         e_odds = np.exp(guide.e_log_odds[-1].astype(float))
         recovered = [*(1 - guide.unknown[-1].astype(float)), e_odds / (1 + e_odds)]
         ell = table_ell(patch.grid.pixel)
-        kept = cosine_ramp(1 + (1 - ell / patch.highest_mode) / _ROLL_OFF)
+        kept = patch.kept(ell)
         return {
             name: Curve.of(ell, kept * (share > _LEAST_RECOVERED) / share.clip(_LEAST_RECOVERED))
             for name, share in zip(FIELDS, recovered, strict=True)

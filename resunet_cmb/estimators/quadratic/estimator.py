@@ -22,10 +22,10 @@ from scipy import fft
 
 from resunet_cmb.common.flat_skies import DISTORTIONS, Stream
 from resunet_cmb.common.geometry import Flat
-from resunet_cmb.common.instrument import LEAST_TRANSFER, Experiment
+from resunet_cmb.common.instrument import LEAST_TRANSFER, Curve, Experiment
 from resunet_cmb.common.theory import ELL, Spectra
-from resunet_cmb.estimators.interface import Estimate, Estimator, Patch
-from resunet_cmb.estimators.pure_modes import pure_modes
+from resunet_cmb.estimators.interface import Estimate, Estimator, Gains, Patch
+from resunet_cmb.estimators.pure_modes import pure_modes, turned, uniform_rotation
 from resunet_cmb.estimators.quadratic.couplings import Couplings, Weights
 from resunet_cmb.estimators.quadratic.forecasts import NOISE_FLOOR, Theory
 
@@ -33,6 +33,7 @@ _MEAN_FIELD_SKIES = 200
 _MODE_SPACING = 96.0  # of the Fourier plane on which the sky's B power is predicted
 _LEAST_RESPONSE = 1e-9  # of the largest
 _LEAST_SHEAR_RESPONSE = 0.5
+_ROLL_OFF_ELL = np.arange(0, 4000, 20)
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,22 @@ class QuadraticEstimator(Estimator):
             raise ValueError(f"engine must be 'fft' or 'symlens', not {self.engine!r}.")
 
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
-        modes = self._modes(qu, patch)
+        # A uniform angle is fitted first: it would make B far beyond what the filters expect.
+        weight = _engine(self, patch.experiment, patch.grid).rotation_weight
+        angle = uniform_rotation(*pure_modes(patch).ordinary(qu), weight)
+        modes = self._modes(turned(qu, -angle), patch)
         window = pure_modes(patch).taper ** 2
         if window.min() < 1:
             modes[1] -= _ee_mean_field(self, patch) if self.with_ee else 0
             modes[1] *= _shear_correction(patch, self.spectra)
         fields = dict(zip(DISTORTIONS, fft.irfft2(modes, patch.grid.shape), strict=True))
+        fields["alpha"] += angle * window
         return Estimate(fields, 0, window, np.ones_like(window))
+
+    def rough_gains(self, patch: Patch) -> Gains:
+        """It is normalised already. But its noise grows without bound with L, and would leak."""
+        kept = Curve.of(_ROLL_OFF_ELL, patch.kept(_ROLL_OFF_ELL))
+        return dict.fromkeys(DISTORTIONS, kept)
 
     def rotation_noise(self, patch: Patch) -> float:
         return float(_engine(self, patch.experiment, patch.grid).norm[0, 0, 1])
@@ -124,6 +134,8 @@ class _Engine:
         else:
             self.gradients = FourierGradients(weights, estimator.with_ee)
         half = np.s_[..., : grid.shape[1] // 2 + 1]
+        to_b = weights.deconvolve**2 * weights.signal * weights.e * weights.b
+        self.rotation_weight = (to_b / to_b.max()).astype(np.float32)[half]
         response, from_ee = self.gradients.responses()
         if estimator.harden:
             cross = Couplings(grid).kappa_tau_response(weights.signal**2 * weights.e, weights.b)

@@ -1,0 +1,104 @@
+"""Gauges of a sky that the noise bias follows: the B that is left in bands of ℓ, and its E.
+
+The simulated skies are never quite the map's. What they lack or have too much of shows in these
+gauges, and probes of known shape tell how far each band power moves with each of them. Since the
+network's B is delensed and derotated, a real α or more lensing hardly shows there.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+from scipy import fft
+
+from resunet_cmb.common.flat_skies import Stream, sky_rng
+from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.instrument import EXCESS_ELL, LEAST_TRANSFER, Curve, Experiment
+from resunet_cmb.common.theory import ELL, Spectra
+from resunet_cmb.estimators.interface import Estimate, Patch
+from resunet_cmb.estimators.pure_modes import pure_modes
+
+_B_BANDS = tuple(pairwise((20, 110, 250, 500, 1000, 1800, 3200)))
+NAMES = (*(f"B at ℓ = {low}–{high}" for low, high in _B_BANDS), "E")
+COUNT = len(NAMES)
+_LENSING_LEFT = 0.25  # roughly, of the lensing B power. It only shapes the weights.
+_PROBE_POWER = 0.3  # of the B that is left
+PROBE_OF_E = 1.03  # in amplitude
+_MOST_PROBES = 4.0  # the departure that is thought possible of a gauge that says little
+_LEAST_GROWTH = 0.2
+_LONGEST_E = 200.0  # longer modes may be foregrounds
+
+
+def read_gauges(
+    estimate: Estimate, qu: np.ndarray, patch: Patch, owned: np.ndarray, spectra: Spectra
+) -> np.ndarray:
+    """Σ w |B|² in each band, and Σ w |E|², from the estimate if it has B and else from Q and U."""
+    b_weights, e_weight, deconvolve, wiener = _weights(patch.experiment, patch.grid, spectra)
+    if "b" in estimate.fields:
+        e, b = fft.rfft2([estimate.unedged(name) * (estimate.edge * owned) for name in "eb"])
+    else:
+        e, b = (modes * deconvolve for modes in pure_modes(patch)(qu))
+        e = e * wiener
+    sums = [*np.tensordot(b_weights, abs(b) ** 2), np.vdot(e_weight, abs(e) ** 2)]
+    return np.array(sums, float) * patch.grid.step**4 / patch.grid.area
+
+
+def probe_of_b(gauge: int, patch: Patch, spectra: Spectra, seed: int, index: int) -> np.ndarray:
+    """Q and U, [y, x, 2], of a faint foreground that lies in the band of one gauge."""
+    simulator, experiment = patch.simulator(spectra), patch.experiment
+    ell, (low, high) = simulator.box.ell, _B_BANDS[gauge]
+    inside = (low <= ell) & (ell < high) & (experiment.band(ell) == 1)
+    power = _PROBE_POWER * _b_left(experiment, ell, spectra) * inside
+    power *= experiment.transfer(ell) ** 2
+    return np.moveaxis(simulator.draw_excess(power, sky_rng(seed, Stream.PROBES, index)), 0, -1)
+
+
+def probes_per_gauge(responses: np.ndarray, scatter: np.ndarray) -> np.ndarray:
+    """The matrix that turns a departure of the gauges into an amount of each probe.
+
+    `responses` is [gauge, probe]. It is inverted by least squares, with a loose prior for any
+    band that the map's own range of ℓ leaves empty.
+    """
+    weighted = responses.T / np.where(scatter > 0, scatter, np.inf) ** 2
+    return np.linalg.solve(weighted @ responses + np.eye(COUNT) / _MOST_PROBES**2, weighted)
+
+
+def departures(read: np.ndarray, simulated: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gauges over the mean of simulated ones, [sky, gauge], and that in deviations.
+
+    A gauge of few modes is skewed like a χ², whose cube root is nearly normal.
+    """
+    mean = simulated.mean(0)
+    ratio = np.divide(read, mean, out=np.ones(COUNT), where=mean > 0)
+    return ratio, 3 * (np.cbrt(ratio) - 1) * mean / np.where(mean > 0, simulated.std(0), 1)
+
+
+def with_probes(experiment: Experiment, amounts: np.ndarray, spectra: Spectra) -> Experiment:
+    """The experiment whose excess has these amounts of B's probes added, smoothly in ℓ."""
+    ell, centres = EXCESS_ELL, np.mean(_B_BANDS, axis=1)
+    growth = np.log(np.maximum(1 + _PROBE_POWER * amounts[: len(centres)], _LEAST_GROWTH))
+    factor = np.exp(np.interp(np.log(ell), np.log(centres), growth))
+    added = (factor - 1) * _b_left(experiment, ell, spectra) * experiment.transfer(ell) ** 2
+    power = np.maximum(experiment.excess_power(ell) + added * (experiment.band(ell) == 1), 0)
+    return replace(experiment, excess=Curve.of(ell, power) if power.any() else None)
+
+
+def _b_left(experiment: Experiment, ell: np.ndarray, spectra: Spectra) -> np.ndarray:
+    lensing = _LENSING_LEFT * np.interp(ell, ELL, spectra.bb_lensed)
+    return experiment.deconvolved_noise(ell) + lensing + 1e-14
+
+
+@lru_cache(maxsize=4)
+def _weights(experiment: Experiment, grid: Flat, spectra: Spectra) -> tuple[np.ndarray, ...]:
+    """A mode adds to the bias as its power over its variance squared, and so is weighted."""
+    ell, ee = grid.ell, grid.on_modes(spectra.ee) + 1e-14
+    used = experiment.band(ell) == 1
+    b = used / _b_left(experiment, ell, spectra) ** 2
+    parts = (
+        np.array([b * ((low <= ell) & (ell < high)) for low, high in _B_BANDS]),
+        used * (ell > _LONGEST_E) * (ell < _B_BANDS[-1][1]) / ee,
+        used / np.maximum(experiment.transfer(ell), LEAST_TRANSFER),
+        ee / (ee + experiment.deconvolved_noise(ell)),
+    )
+    return tuple(part[..., : grid.shape[1] // 2 + 1] for part in parts)

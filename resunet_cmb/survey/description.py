@@ -1,0 +1,240 @@
+"""Letting a patch describe itself: its noise, the amplitude of its E, and its power beyond both.
+
+Its E and B band powers are fitted with
+
+    C^EE = g² b² C^EE,lensed     + w N + a (ℓ / 500)^s
+    C^BB = g² b² A C^BB,lensed   + w N + a (ℓ / 500)^s
+
+where b is the beam, N the stated noise, g the efficiency, and the power law stands for foregrounds
+and 1/f noise alike. Lensing's amplitude A is left loose, so that more lensing is not taken for a
+foreground. A band with ν modes, the power d and the model m adds ν (d/m - 1 - ln d/m) to χ².
+
+Only what the map demands is changed, so a map that is as stated is left exactly so. The spectra
+correct for whatever small departure remains.
+"""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from resunet_cmb.common.instrument import EXCESS_ELL, Curve, Experiment
+from resunet_cmb.common.theory import ELL, Spectra
+from resunet_cmb.estimators.interface import Patch
+from resunet_cmb.survey.anisotropy import Anisotropy, Sectors
+from resunet_cmb.survey.pseudo_power import pseudo_power
+
+_SLOPES = (-1.5, -2.0, -2.5, -3.0, -4.0)
+_PIVOT, _LONGEST_MODE = 500.0, 30.0  # of the power law, which is flat on longer scales
+_DEMANDED = 13.0  # the fall in χ² for which a term is freed
+_WORTH_FITTING = 3.0  # deviations, in a linear test of each term
+_BAND_ERROR = 0.02  # of each band's model
+_SKY_B_ERROR = 0.1  # more, of its lensing B, for α, τ and aliasing
+_SHAPE_FROM, _SHAPE_TOLERANCE, _SHAPE_DEVIATIONS = 400, 0.12, 5.0
+_ITERATIONS = 12
+_ALIASING_SLACK = 2.0
+_LEVELS_PER_OCTAVE = 4  # of the excess, so that like tiles share their filters
+
+# The terms of the fit, as factors on the CMB, on more lensing B, on the noise and on the power law.
+_CMB, _LENSING, _NOISE, _EXCESS = range(4)
+_STATED = np.array([1.0, 0.0, 1.0, 0.0])
+_TRUSTED_TO = np.array([0.015, 0.15, 0.04, 1e-9])
+_FREE = 1e6
+
+
+@dataclass(frozen=True)
+class Description:
+    """What was measured of one piece. Powers are in µK², as [(E, B), band], under a taper."""
+
+    l_min: np.ndarray
+    l_max: np.ndarray
+    measured: np.ndarray
+    sigma: np.ndarray
+    stated: np.ndarray  # what the CMB and the stated noise would give
+    fitted: np.ndarray
+    anisotropy: Anisotropy | None
+    efficiency: float = 1.0  # the amplitude of E over the model's
+    noise_factor: float = 1.0  # on the stated noise's amplitude
+    excess: float = 0.0  # C_ℓ of E and of B at ℓ = 500, beyond the CMB and that noise
+    slope: float = 0.0  # of the excess with ℓ
+    aliasing: float = 0.0  # the white C_ℓ that coarse pixels make of shorter modes
+
+    @property
+    def misfit(self) -> str:
+        """What is wrong with the shape of E, which no term of the fit can follow, or nothing."""
+        ratio = self.measured[0] / self.fitted[0]
+        off = (self.l_min >= _SHAPE_FROM) & (abs(ratio - 1) > _SHAPE_TOLERANCE)
+        deviations = off * abs(self.measured[0] - self.fitted[0]) / self.sigma[0]
+        if not np.any(deviations > _SHAPE_DEVIATIONS):
+            return ""
+        at = deviations.argmax()
+        return (
+            f"At ℓ = {self.l_min[at]:.0f}–{self.l_max[at]:.0f} the map has {ratio[at]:.2f} times "
+            "the E power that fits its other scales. Check `beam`, `transfer` and `pixel_window`."
+        )
+
+    def with_excess(self, experiment: Experiment) -> Experiment:
+        if not self.excess and not self.aliasing:
+            return experiment
+        power = self.excess * _power_law(EXCESS_ELL, self.slope) + self.aliasing
+        return replace(experiment, excess=Curve.of(EXCESS_ELL, power))
+
+    def with_levels(self, experiment: Experiment) -> Experiment:
+        if self.noise_factor != 1:
+            experiment = experiment.with_noise_times(self.noise_factor)
+        return replace(experiment, efficiency=self.efficiency)
+
+
+def summary(descriptions: list[Description]) -> str:
+    """What the pieces showed beyond what was stated, or nothing."""
+
+    phrases = {
+        "excess": (0, "foregrounds or 1/f noise of {} µK² at ℓ = 500"),
+        "aliasing": (0, "aliased power of {} µK²"),
+        "noise_factor": (1, "{} times the stated noise"),
+        "efficiency": (1, "{} times the model's E (which is divided out)"),
+    }
+    found, tiles = [], len(descriptions)
+    for name, (stated, phrase) in phrases.items():
+        if values := [value for d in descriptions if (value := getattr(d, name)) != stated]:
+            ends = dict.fromkeys(f"{value:.3g}" for value in (min(values), max(values)))
+            some = f" in {len(values)} of {tiles} tiles" if tiles > 1 else ""
+            found.append(phrase.format(" to ".join(ends)) + some)
+    listed = "; ".join(found)
+    return listed and f"The map shows {listed}. Its filters and spectra allow for that."
+
+
+class _Fit(NamedTuple):
+    chi2: float
+    terms: np.ndarray
+    slope: int  # its place in _SLOPES
+    model: np.ndarray
+
+
+class _Model:
+    """What each term adds to each band of one patch. Bands of E and of B are in one row."""
+
+    def __init__(self, patch: Patch, spectra: Spectra) -> None:
+        self.power = power = pseudo_power(patch)
+        experiment, ell = patch.experiment, power.ell
+        kept = power.kept
+        beam = experiment.transfer(ell) ** 2 * kept
+        ee, bb = (np.interp(ell, ELL, cl) * beam for cl in (spectra.ee_lensed, spectra.bb_lensed))
+        noise = experiment.noise_power(ell) * power.unevenness * kept
+        self.white = float(experiment.noise_power(np.array(_PIVOT))) * power.unevenness
+        laws = [_power_law(ell, slope) * kept for slope in _SLOPES]
+        pairs = [(ee, 0 * ee), (0 * bb, bb), *((cl, cl) for cl in (noise, *laws))]
+        on_modes = [power.expect(*pair) for pair in pairs]
+        self.sectors = Sectors(patch, np.sum(on_modes[:3], 0)[0], power.freedom_per_mode)
+        e, b, noise, *laws = (power.in_bands(part).ravel() for part in on_modes)
+        self.stated = e + b + noise + 1e-30
+        # A unit of each power law doubles the band in which it shows most.
+        self.units = np.array([1 / np.max(law / self.stated, initial=1e-30) for law in laws])
+        self.templates = np.array(
+            [[e + b, b, noise, law * unit] for law, unit in zip(laws, self.units, strict=True)]
+        )
+        self._sky_b_error = _SKY_B_ERROR * b
+
+    def variance(self, model: np.ndarray, maps: int) -> np.ndarray:
+        chance = 2 / (np.tile(self.power.modes, 2) * maps)
+        return (chance + _BAND_ERROR**2) * model**2 + self._sky_b_error**2
+
+    @lru_cache(maxsize=8)  # noqa: B019
+    def tests(self, maps: int) -> np.ndarray:
+        """Rows that give the deviations by which the bands ask for more of each term."""
+        loose = self.templates[0] * _TRUSTED_TO[:, None]
+        covariance = np.diag(self.variance(self.stated, maps)) + loose.T @ loose
+        terms = np.array([*self.templates[0, [_CMB, _NOISE]], *self.templates[:, _EXCESS]])
+        scaled = covariance / np.outer(self.stated, self.stated)
+        rows = np.linalg.solve(scaled, (terms / self.stated).T).T / self.stated
+        return rows / np.sqrt(np.maximum((rows * terms).sum(1, keepdims=True), 1e-30))
+
+    def fit(self, measured: np.ndarray, maps: int, free: frozenset[int]) -> _Fit:
+        slopes = range(len(_SLOPES)) if _EXCESS in free else [0]
+        fits = (self._fit(measured, maps, free, slope) for slope in slopes)
+        return min(fits, key=lambda fit: fit.chi2)
+
+    def _fit(self, measured: np.ndarray, maps: int, free: frozenset[int], slope: int) -> _Fit:
+        """Least squares with the errors of the last round's model, which maximises likelihood."""
+        templates = self.templates[slope]
+        precision = np.array([_FREE if k in free else s for k, s in enumerate(_TRUSTED_TO)]) ** -2
+        model = np.maximum(measured, self.stated)
+        for _ in range(_ITERATIONS):
+            weighted = templates / self.variance(model, maps)
+            terms = np.linalg.solve(
+                weighted @ templates.T + np.diag(precision),
+                weighted @ measured + precision * _STATED,
+            )
+            terms = np.maximum(terms, [0, -1, 0, 0])
+            model = np.sqrt(model * np.maximum(terms @ templates, 1e-6 * self.stated))
+        ratio = np.maximum(measured / model, 1e-30)
+        modes = 2 * model**2 / self.variance(model, maps)
+        chi2 = modes @ (ratio - 1 - np.log(ratio)) + precision @ (terms - _STATED) ** 2
+        return _Fit(float(chi2), terms, slope, model)
+
+
+_model = lru_cache(maxsize=4)(_Model)
+
+
+def describe(
+    maps: list[np.ndarray], patch: Patch, spectra: Spectra, *, noise_is_stated: bool = True
+) -> Description:
+    """Fit the mean power of maps of Q and U in µK, [y, x, 2], that were observed alike."""
+    model, count = _model(patch, spectra), len(maps)
+    on_modes = np.mean([model.power.measure(qu) for qu in maps], axis=0)
+    measured = model.power.in_bands(on_modes).ravel()
+    fitted, found = model.stated, {}
+    departures = model.tests(count) @ (measured - model.stated)
+    if measured.size and (not noise_is_stated or abs(departures).max() > _WORTH_FITTING):
+        free, fit = _demanded(model, measured, count, set() if noise_is_stated else {_NOISE})
+        fitted = fit.model if free else fitted
+        if _CMB in free:
+            found["efficiency"] = round(float(fit.terms[_CMB]) ** 0.5, 2)
+        if _NOISE in free:
+            more = (fit.terms[_NOISE] - 1) * model.white
+            if noise_is_stated and 0 < more < _most_aliasing(patch.experiment, spectra):
+                found["aliasing"] = float(f"{more:.2g}")
+            else:
+                found["noise_factor"] = float(f"{fit.terms[_NOISE] ** 0.5:.3g}")
+        if _EXCESS in free and fit.terms[_EXCESS] > 0:
+            octaves = np.log2(fit.terms[_EXCESS] * model.units[fit.slope])
+            found["excess"] = 2 ** (round(_LEVELS_PER_OCTAVE * octaves) / _LEVELS_PER_OCTAVE)
+            found["slope"] = _SLOPES[fit.slope]
+    sigma = np.sqrt(model.variance(fitted, count))
+    return Description(
+        l_min=model.power.l_min,
+        l_max=model.power.l_max,
+        measured=measured.reshape(2, -1),
+        sigma=sigma.reshape(2, -1),
+        stated=model.stated.reshape(2, -1),
+        fitted=fitted.reshape(2, -1),
+        anisotropy=model.sectors.worst(on_modes[0], count),
+        **found,
+    )
+
+
+def _demanded(
+    model: _Model, measured: np.ndarray, maps: int, always: set[int]
+) -> tuple[frozenset[int], _Fit]:
+    """Free every term, and then fix again, one by one, those that the map can do without."""
+    free = frozenset({_CMB, _NOISE, _EXCESS})
+    best = model.fit(measured, maps, free)
+    while free - always:
+        fits = {term: model.fit(measured, maps, free - {term}) for term in sorted(free - always)}
+        term = min(fits, key=lambda term: fits[term].chi2)
+        if fits[term].chi2 - best.chi2 > _DEMANDED:
+            break
+        free, best = free - {term}, fits[term]
+    return free, best
+
+
+def _most_aliasing(experiment: Experiment, spectra: Spectra) -> float:
+    """Pixels of side π / lmax spread the variance of shorter modes evenly over E and B."""
+    shorter = (experiment.lmax < ELL) * spectra.ee_lensed * experiment.transfer(ELL) ** 2
+    variance = float(shorter @ ELL) / (2 * np.pi)
+    return _ALIASING_SLACK * variance * (np.pi / experiment.lmax) ** 2 / 2
+
+
+def _power_law(ell: np.ndarray, slope: float) -> np.ndarray:
+    return (np.maximum(ell, _LONGEST_MODE) / _PIVOT) ** slope

@@ -1,0 +1,182 @@
+"""Maps with what real ones have. The contaminants are made here, without the package's code."""
+
+import numpy as np
+import pytest
+
+import resunet_cmb
+from resunet_cmb.common.geometry import ARCMIN, Flat
+from resunet_cmb.common.instrument import Experiment, Stripes
+from resunet_cmb.common.notices import Note
+from resunet_cmb.common.theory import ELL, Spectra
+from resunet_cmb.estimators.interface import Patch
+from resunet_cmb.survey.pseudo_power import PseudoPower
+from tests.helpers import correlation, relative_difference
+
+BOX, SIDE = Flat((192, 192)), 128
+
+
+def dust_power(ell, d80):
+    ell = np.maximum(ell, 10)
+    return d80 * 2 * np.pi / ell**2 * (ell / 80) ** -0.42
+
+
+def gaussian_field(power, seed, box=BOX):
+    """Q + iU with `power` in E and in B."""
+    white = np.random.default_rng(seed).normal(size=(2, *box.shape))
+    return np.fft.ifft2(np.fft.fft2(white[0] + 1j * white[1]) * power**0.5 / box.step)
+
+
+def skies(count, change=lambda sky, seed: sky, box=BOX, side=SIDE, noise=1.0, **options):
+    """Q and U, cut from periodic skies after `change`."""
+    drawn = (
+        resunet_cmb.simulate(noise, 1.4, seed=seed, shape=box.shape, periodic=True, **options)
+        for seed in range(count)
+    )
+    maps = np.array([change(sky.q + 1j * sky.u, seed) for seed, sky in enumerate(drawn)])
+    return maps.real[:, :side, :side].squeeze(), maps.imag[:, :side, :side].squeeze()
+
+
+def dusty(d80, box=BOX):
+    return lambda sky, seed: sky + gaussian_field(dust_power(box.ell, d80), seed, box)
+
+
+def scanned(sky, seed):
+    lx = Flat(sky.shape).wavevector[1]
+    return np.fft.ifft2(np.fft.fft2(sky) * (abs(lx) > 120))
+
+
+def lensing_amplitude(all_bands):
+    def of(bands):
+        used = (bands.field == "kappa") & (bands.l_max <= 2000)
+        weights = (bands.fiducial / bands.sigma)[used] ** 2
+        return np.average((bands.cl / bands.fiducial)[used], weights=weights)
+
+    return np.mean([of(bands) for bands in all_bands])
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+def test_expected_pseudo_power_is_the_mean_of_gaussian_skies(periodic):
+    seen = np.ones((96, 96))
+    seen[30:40, 50:70] = 0
+    patch = Patch(Experiment.of(0.0), Flat(seen.shape), periodic, seen)
+    power, box = PseudoPower(patch), patch.grid if periodic else Flat((288, 288))
+    ee, bb = (lambda ell, cl=cl: np.interp(ell, ELL, cl) * (ell > 0) for cl in lensed_spectra())
+    measured = []
+    for seed in range(150):
+        e, b = np.fft.fft2(np.random.default_rng(seed).normal(size=(2, *box.shape))) / box.step
+        sky = np.fft.ifft2((e * ee(box.ell) ** 0.5 + 1j * b * bb(box.ell) ** 0.5) * box.spin)
+        measured.append(power.in_bands(power.measure(np.stack([sky.real, sky.imag], -1)[:96, :96])))
+    expected = power.in_bands(power.expect(ee(power.ell), bb(power.ell)))
+    error = np.std(measured, axis=0) / 150**0.5
+    assert np.all(abs(np.mean(measured, axis=0) - expected) < 4 * error + 0.03 * expected)
+
+
+def lensed_spectra():
+    return Spectra.of().ee_lensed, Spectra.of().bb_lensed
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_map_that_is_as_stated_is_left_so():
+    for q, u in zip(*skies(20), strict=True):
+        (found,) = resunet_cmb.quadratic_estimate(q, u, 1.0).descriptions
+        assert (found.excess, found.efficiency, found.noise_factor) == (0, 1, 1)
+
+
+def test_dust_and_efficiency_are_measured_and_more_lensing_is_not_taken_for_them():
+    with pytest.warns(Note, match="foregrounds or 1/f noise.*times the model's E"):
+        maps = resunet_cmb.quadratic_estimate(*skies(4, lambda s, n: dusty(0.3)(0.9 * s, n)), 1.0)
+    (found,) = maps.descriptions
+    assert found.excess == pytest.approx(dust_power(500, 0.3), rel=0.3)
+    assert found.efficiency == pytest.approx(0.9, abs=0.02)
+    patch = Patch(Experiment.of(1.0))
+    more = [patch.simulate(Spectra.of(), 0, n, scale={"kappa": 1.1, "alpha": 2}) for n in range(4)]
+    q, u = np.array([sky[:2] for sky in more]).swapaxes(0, 1)
+    assert resunet_cmb.quadratic_estimate(q, u, 1.0).descriptions[0].excess == 0
+
+
+@pytest.mark.parametrize("noise", [0.5, 8.0, 25.0])
+def test_noise_is_measured_if_it_is_left_out(noise):
+    with pytest.warns(Note, match="The map shows a noise of"):
+        maps = resunet_cmb.quadratic_estimate(*skies(1, dusty(0.1), noise=noise), beam=1.4)
+    assert maps.noise == pytest.approx(noise, rel=0.06)
+
+
+def test_lensing_keeps_its_amplitude_on_maps_that_are_not_clean():
+    def amplitude(change=lambda sky, seed: sky, **options):
+        maps = resunet_cmb.reconstruct(*skies(12, change), 1.0, **options)
+        return lensing_amplitude(maps.spectra(simulations=33))
+
+    clean = amplitude()
+    knee = 2 * ARCMIN**2 * (700 / np.maximum(BOX.ell, 20)) ** 2
+    assert amplitude(dusty(0.1)) == pytest.approx(clean, abs=0.05)
+    assert amplitude(lambda s, n: s + gaussian_field(knee, n)) == pytest.approx(clean, abs=0.04)
+    assert amplitude(lambda sky, seed: 0.96 * sky) == pytest.approx(clean, abs=0.03)
+    assert amplitude(scanned, stripes=(120, 0)) == pytest.approx(clean, abs=0.06)
+
+
+def test_a_scan_filter_must_be_stated():
+    q, u = skies(1, scanned, Flat((256, 256)), 192)
+    with pytest.raises(ValueError, match=r"depends on direction.* at 90° .*`stripes`"):
+        resunet_cmb.quadratic_estimate(q, u, 1.0)
+    with pytest.raises(ValueError, match="depends on direction"):
+        resunet_cmb.quadratic_estimate(q, u, 1.0, stripes=(0, 120))
+    for options in ({}, {"lmax": 3000}):  # whole, and on a tile
+        maps = resunet_cmb.quadratic_estimate(q, u, 1.0, stripes=(120, 0), **options)
+        assert maps.descriptions[0].efficiency == 1
+
+
+@pytest.mark.parametrize("angle", [0.0, 0.4])
+def test_stripes_remove_their_area_of_the_fourier_plane(angle):
+    grid = Flat((100, 140))
+    lost = 1 - Stripes(90, 0, angle).kept(grid)[grid.ell < 3000] ** 2
+    assert lost.mean() == pytest.approx(2 * 90 * 6000 / (np.pi * 3000**2), rel=0.02)
+
+
+def test_a_batch_whose_maps_differ_gets_no_spectra():
+    q, u = skies(6, lambda sky, seed: dusty(1.0 if seed == 5 else 0.0)(sky, seed))
+    with pytest.raises(ValueError, match=r"No spectra: .*of the batch"):
+        resunet_cmb.reconstruct(q, u, 1.0).spectra(simulations=14)
+
+
+def test_one_dusty_tile_is_left_out():
+    box = Flat((128, 1300))
+    sky = resunet_cmb.simulate(1.0, seed=1, shape=box.shape)
+    dust = gaussian_field(dust_power(box.ell, 100), 0, box) * np.clip(
+        2 - np.arange(1300) / 100, 0, 1
+    )
+    with pytest.warns(Note, match="Left out 1 of 4 tiles"):
+        maps = resunet_cmb.quadratic_estimate(sky.q + dust.real, sky.u + dust.imag, 1.0)
+    assert not maps.window[:, :250].any()
+    assert maps.window[30:-30, 400:-30].min() > 0.9
+
+
+def test_zeros_are_gaps():
+    q, u = skies(1)
+    outside = np.hypot(*np.indices(q.shape) - 64) > 60
+    with pytest.warns(Note, match="exactly 0"):
+        zeros = resunet_cmb.quadratic_estimate(q * ~outside, u * ~outside, 1.0)
+    gaps = resunet_cmb.quadratic_estimate(np.where(outside, np.nan, q), u, 1.0)
+    assert np.array_equal(zeros.kappa, gaps.kappa)
+    assert not zeros.window[outside].any()
+
+
+def test_the_quadratic_estimator_takes_out_a_uniform_rotation():
+    plain = resunet_cmb.quadratic_estimate(*skies(1), 1.0)
+    turned = resunet_cmb.quadratic_estimate(*skies(1, lambda s, n: s * np.exp(2j * 0.035)), 1.0)
+    assert turned.rotation - plain.rotation == pytest.approx(0.035, abs=1e-4)
+    assert relative_difference(turned.alpha - 0.035 * turned.window, plain.alpha) < 0.05
+    assert relative_difference(turned.kappa, plain.kappa) < 1e-3
+
+
+@pytest.mark.parametrize("step", [2, 3, 5])
+def test_coarse_pixels_give_what_fine_ones_give_from_the_same_modes(step):
+    sky, lmax = resunet_cmb.simulate(1.0, seed=3, shape=240, periodic=True), Flat().nyquist / step
+    kept = Flat((240, 240)).ell < lmax
+    q, u = (np.fft.ifft2(np.fft.fft2(maps) * kept).real for maps in sky[:2])
+    fine = resunet_cmb.quadratic_estimate(q, u, 1.0, lmax=lmax).kappa[::step, ::step]
+    coarse = resunet_cmb.quadratic_estimate(
+        q[::step, ::step], u[::step, ::step], 1.0, pixel=2.34375 * step
+    ).kappa
+    inner = np.s_[8:-8, 8:-8]
+    assert correlation(fine[inner], coarse[inner]) > 0.9
+    assert coarse[inner].std() == pytest.approx(fine[inner].std(), rel=0.1)
