@@ -142,7 +142,8 @@ class _Job:
     def report(self) -> Reconstruction:
         """Run, and say what the map showed of itself."""
         reconstruction = self.run()
-        self.mosaic.report()
+        is_fixed = self.trained is not None and self.trained.record.architecture.tapers
+        self.mosaic.report(filters_follow=not is_fixed)
         return reconstruction
 
     def run(self) -> Reconstruction:

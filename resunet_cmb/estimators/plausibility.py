@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.theory import Spectra
+from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.estimators.pure_modes import pure_modes
 
@@ -14,6 +15,7 @@ _NOISE_POWER_TOLERANCE = 1.5
 _SIGNAL_POWER_TOLERANCE = 3.0
 _MOST_SKY_B = 2.5  # times the fiducial lensing B, to allow for α, aliasing and other cosmologies
 _MOST_LEAK = 0.25  # a wrong sign of U gives 0.5, and a rotation by 10° gives 0.12
+_ALIASING_SLACK = 2.0  # it is not quite white
 _FEWEST_MODES = 60
 _PEAKS = (300, 1500)  # the ℓ of the acoustic peaks of E
 _SMALL_SCALES = 0.65  # of the highest ℓ: beyond this, B is mostly noise
@@ -58,9 +60,17 @@ class _Expectation:
             )
             self.noise, self.sky_b = noise[self.small].mean() + 1e-30, bb[self.small].mean()
             self.excess = excess[self.small].mean()
+            self.aliasing = most_aliasing(experiment, spectra)
 
 
 _expectation = lru_cache(maxsize=4)(_Expectation)
+
+
+def most_aliasing(experiment: Experiment, spectra: Spectra) -> float:
+    """Pixels of side π / lmax spread the variance of shorter modes evenly over E and B."""
+    shorter = (experiment.lmax < ELL) * spectra.ee_lensed * experiment.transfer(ELL) ** 2
+    variance = float(shorter @ ELL) / (2 * np.pi)
+    return _ALIASING_SLACK * variance * (np.pi / experiment.lmax) ** 2 / 2
 
 
 def measure_power(qu: np.ndarray, patch: Patch, spectra: Spectra) -> MeasuredPower | None:
@@ -77,10 +87,11 @@ def measure_power(qu: np.ndarray, patch: Patch, spectra: Spectra) -> MeasuredPow
     signal = (e_power + b_power) / (expected.e + expected.b)
     credible_b = signal * expected.b * (1 + _LEAK_DEVIATIONS * expected.scatter)
     leak = (b_power - credible_b) / max(signal * (expected.e - expected.b), 1e-300)
-    small = power(b[expected.small]) - expected.excess
+    small = power(b[expected.small])
     chance = 1 + _NOISE_DEVIATIONS * expected.noise_scatter
-    bounds = ((1, 1), (1 / chance, _MOST_SKY_B), (chance, 0))
-    noises = [max(small * luck - sky * expected.sky_b, 0) for luck, sky in bounds]
+    most_sky = _MOST_SKY_B * expected.sky_b + expected.excess + expected.aliasing
+    bounds = ((1, expected.sky_b + expected.excess), (1 / chance, most_sky), (chance, 0))
+    noises = [max(small * luck - sky, 0) for luck, sky in bounds]
     level = math.degrees(math.sqrt(noises[0] / expected.unevenness / 2)) * 60
     return MeasuredPower(signal, leak, level, *(noise / expected.noise for noise in noises))
 

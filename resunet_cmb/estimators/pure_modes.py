@@ -9,7 +9,7 @@ noisy map. E is the ordinary transform of W Q and W U.
 """
 
 import math
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 from scipy import fft, ndimage
@@ -24,7 +24,7 @@ class PureModes:
     """Returns the `rfft2` of E and B under a smooth `taper` that is zero in every gap."""
 
     def __init__(self, patch: Patch) -> None:
-        grid = patch.grid
+        self._grid = grid = patch.grid
         half = np.s_[..., : grid.shape[1] // 2 + 1]
         self.taper = taper = _smooth_taper(patch)
         cosine, sine = grid.spin.real, grid.spin.imag
@@ -39,6 +39,16 @@ class PureModes:
             into_b += [term * inverse for term in (-2j * ly, 2j * lx, -2j * lx, -2j * ly, 1)]
         self._windows = np.array(windows, np.float32)
         self._into_b = np.array(into_b, np.complex64)[half].copy()
+
+    @cached_property
+    def moments(self) -> tuple[float, float]:
+        """<k²> and <k⁴> of the taper's modes, to one digit so that like patches agree.
+
+        Pure B has 1 + 4 <k²> / ℓ² + <k⁴> / ℓ⁴ times the power of a white B.
+        """
+        power = abs(fft.fft2(self.taper.astype(float))) ** 2 + 1e-30
+        second, fourth = (np.average(self._grid.ell**n, weights=power) for n in (2, 4))
+        return (float(f"{second:.0e}"), float(f"{fourth:.0e}")) if self.taper.min() < 1 else (0, 0)
 
     def __call__(self, qu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`qu` is [y, x, 2]."""

@@ -22,6 +22,7 @@ import numpy as np
 from resunet_cmb.common.instrument import EXCESS_ELL, Curve, Experiment
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.interface import Patch
+from resunet_cmb.estimators.plausibility import most_aliasing
 from resunet_cmb.survey.anisotropy import Anisotropy, Sectors
 from resunet_cmb.survey.pseudo_power import pseudo_power
 
@@ -33,7 +34,6 @@ _BAND_ERROR = 0.02  # of each band's model
 _SKY_B_ERROR = 0.1  # more, of its lensing B, for α, τ and aliasing
 _SHAPE_FROM, _SHAPE_TOLERANCE, _SHAPE_DEVIATIONS = 400, 0.12, 5.0
 _ITERATIONS = 12
-_ALIASING_SLACK = 2.0
 _LEVELS_PER_OCTAVE = 4  # of the excess, so that like tiles share their filters
 
 # The terms of the fit, as factors on the CMB, on more lensing B, on the noise and on the power law.
@@ -71,7 +71,8 @@ class Description:
         at = deviations.argmax()
         return (
             f"At ℓ = {self.l_min[at]:.0f}–{self.l_max[at]:.0f} the map has {ratio[at]:.2f} times "
-            "the E power that fits its other scales. Check `beam`, `transfer` and `pixel_window`."
+            "the E power that fits its other scales. Check `beam`, `transfer` and `pixel_window`, "
+            "and that its cosmology is the model's."
         )
 
     def with_excess(self, experiment: Experiment) -> Experiment:
@@ -91,9 +92,9 @@ def summary(descriptions: list[Description]) -> str:
 
     phrases = {
         "excess": (0, "foregrounds or 1/f noise of {} µK² at ℓ = 500"),
-        "aliasing": (0, "aliased power of {} µK²"),
+        "aliasing": (0, "white power, as from aliasing, of {} µK²"),
         "noise_factor": (1, "{} times the stated noise"),
-        "efficiency": (1, "{} times the model's E (which is divided out)"),
+        "efficiency": (1, "{} times the model's E"),
     }
     found, tiles = [], len(descriptions)
     for name, (stated, phrase) in phrases.items():
@@ -101,8 +102,7 @@ def summary(descriptions: list[Description]) -> str:
             ends = dict.fromkeys(f"{value:.3g}" for value in (min(values), max(values)))
             some = f" in {len(values)} of {tiles} tiles" if tiles > 1 else ""
             found.append(phrase.format(" to ".join(ends)) + some)
-    listed = "; ".join(found)
-    return listed and f"The map shows {listed}. Its filters and spectra allow for that."
+    return "; ".join(found)
 
 
 class _Fit(NamedTuple):
@@ -193,7 +193,7 @@ def describe(
             found["efficiency"] = round(float(fit.terms[_CMB]) ** 0.5, 2)
         if _NOISE in free:
             more = (fit.terms[_NOISE] - 1) * model.white
-            if noise_is_stated and 0 < more < _most_aliasing(patch.experiment, spectra):
+            if noise_is_stated and 0 < more < most_aliasing(patch.experiment, spectra):
                 found["aliasing"] = float(f"{more:.2g}")
             else:
                 found["noise_factor"] = float(f"{fit.terms[_NOISE] ** 0.5:.3g}")
@@ -227,13 +227,6 @@ def _demanded(
             break
         free, best = free - {term}, fits[term]
     return free, best
-
-
-def _most_aliasing(experiment: Experiment, spectra: Spectra) -> float:
-    """Pixels of side π / lmax spread the variance of shorter modes evenly over E and B."""
-    shorter = (experiment.lmax < ELL) * spectra.ee_lensed * experiment.transfer(ELL) ** 2
-    variance = float(shorter @ ELL) / (2 * np.pi)
-    return _ALIASING_SLACK * variance * (np.pi / experiment.lmax) ** 2 / 2
 
 
 def _power_law(ell: np.ndarray, slope: float) -> np.ndarray:

@@ -72,10 +72,11 @@ class Mosaic:
         """What the first piece that its model does not fit has wrong, or nothing."""
         return next(filter(None, (found.misfit for found in self.descriptions)), "")
 
-    def report(self) -> None:
+    def report(self, *, filters_follow: bool) -> None:
         """Say what the map showed beyond what was stated, and what was left out."""
         if found := summary(self.descriptions):
-            note(found)
+            allowing = "The maps and spectra allow" if filters_follow else "Only the spectra allow"
+            note(f"The map shows {found}. {allowing} for that.")
         if self.misfit:
             note(self.misfit)
         if self.left_out:

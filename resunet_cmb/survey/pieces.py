@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy import ndimage
 
-from resunet_cmb.common.geometry import Flat, Healpix, unit_vectors
+from resunet_cmb.common.geometry import Flat, Healpix, filter_maps, unit_vectors
 from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.notices import note
 from resunet_cmb.common.operators import remap
 from resunet_cmb.estimators.interface import Estimate, Patch
 from resunet_cmb.survey.observation import LEAST_OCTAVE, Observation
@@ -55,10 +56,19 @@ def lay_out(observation: Observation) -> list[Callable[[], Piece]]:
     """Return what makes each piece, so that only those in use take memory."""
     geometry, experiment = observation.sky.geometry, observation.experiment
     working = Flat(pixel=observation.working_pixel)
-    if max(geometry.shape) <= _LARGEST_WHOLE and not experiment.is_band_limited:
+    # A filter needs the gaps and the border filled first, which a tile's resampling does.
+    wraps = (
+        observation.periodic and experiment.lmax >= _LOWEST_BAND_LIMIT and observation.seen.all()
+    )
+    if max(geometry.shape) <= _LARGEST_WHOLE and (wraps or not experiment.is_band_limited):
         orientation = geometry.orientation(working.pixel)
         if orientation:
             return [partial(Whole, observation, *orientation)]
+    if observation.periodic:
+        note(
+            "Treated the map as cut, which loses a little at its edges. `periodic` needs up to "
+            f"{_LARGEST_WHOLE} pixels of {working.pixel:g}′ a side, and no gaps if it is filtered."
+        )
     sample = _sample(observation.seen)
     sampled = geometry.band_limit(sample)
     lmax = min(sampled, working.nyquist, experiment.lmax)
@@ -95,7 +105,10 @@ class Whole:
         weights = seen[self._mirror].ravel().astype(np.float32)
         offset = _offset(qu @ weights / np.float32(np.count_nonzero(seen)))
         qu = (qu - offset[:, None] if offset.any() else qu) * self._sign
-        return np.moveaxis(qu.reshape(2, *seen.shape), 0, -1)[self._mirror]
+        qu, experiment = qu.reshape(2, *seen.shape), self.patch.experiment
+        if experiment.is_band_limited:
+            qu = filter_maps(qu, experiment.band(self.patch.grid.ell))
+        return np.moveaxis(qu, 0, -1)[self._mirror]
 
     def paste(self, estimate: Estimate) -> Pasted:
         fields = estimate.on_patch() | {"window": estimate.window}

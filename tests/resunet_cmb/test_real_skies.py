@@ -9,8 +9,9 @@ from resunet_cmb.common.instrument import Experiment, Stripes
 from resunet_cmb.common.notices import Note
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.interface import Patch
+from resunet_cmb.estimators.quadratic.forecasts import forecast
 from resunet_cmb.survey.pseudo_power import PseudoPower
-from tests.helpers import correlation, relative_difference
+from tests.helpers import GRID, band_means, correlation, mean_power, relative_difference
 
 BOX, SIDE = Flat((192, 192)), 128
 
@@ -180,3 +181,36 @@ def test_coarse_pixels_give_what_fine_ones_give_from_the_same_modes(step):
     inner = np.s_[8:-8, 8:-8]
     assert correlation(fine[inner], coarse[inner]) > 0.9
     assert coarse[inner].std() == pytest.approx(fine[inner].std(), rel=0.1)
+
+
+def test_what_coarse_pixels_alias_is_not_blamed_on_the_noise():
+    sky = resunet_cmb.simulate(1.0, seed=3, shape=240)
+    with pytest.warns(Note, match="as from aliasing"):
+        maps = resunet_cmb.quadratic_estimate(
+            sky.q[::3, ::3], sky.u[::3, ::3], 1.0, pixel=3 * 2.34375
+        )
+    shorter = Spectra.of().ee_lensed * (Flat().nyquist / 3 < ELL) * ELL / (2 * np.pi)
+    assert maps.descriptions[0].aliasing == pytest.approx(
+        shorter.sum() * (3 * Flat().step) ** 2 / 2, rel=0.6
+    )
+
+
+def test_a_filtered_map_stays_periodic_or_says_why_not():
+    sky = resunet_cmb.simulate(1.0, periodic=True)
+    assert (
+        resunet_cmb.quadratic_estimate(sky.q, sky.u, 1.0, periodic=True, lmin=300).window.min() == 1
+    )
+    with pytest.warns(Note, match="Treated the map as cut"):
+        resunet_cmb.quadratic_estimate(
+            sky.q, sky.u, 1.0, periodic=True, lmin=300, mask=np.indices(sky.q.shape)[0] > 9
+        )
+
+
+def test_the_quadratic_estimators_noise_on_cut_patches_is_near_its_forecast():
+    sky, edges = resunet_cmb.simulate(20.0, 5.0, count=60), (250, 1500)
+    maps = resunet_cmb.quadratic_estimate(sky.q, sky.u, 20.0, 5.0)
+    window = maps.window * GRID.paper_taper()
+    for name, expected in forecast(Experiment.of(20.0, 5.0)).plain.items():
+        error = (getattr(maps, name) - getattr(sky, name) * maps.window) * GRID.paper_taper()
+        ratio = mean_power(error, edges) / np.mean(window**2) / band_means(expected, edges)
+        assert name == "tau" or 0.8 < ratio < 1.3

@@ -51,7 +51,7 @@ class QuadraticEstimator(Estimator):
 
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
         # A uniform angle is fitted first: it would make B far beyond what the filters expect.
-        weight = _engine(self, patch.experiment, patch.grid).rotation_weight
+        weight = self._engine_for(patch).rotation_weight
         angle = uniform_rotation(*pure_modes(patch).ordinary(qu), weight)
         modes = self._modes(turned(qu, -angle), patch)
         window = pure_modes(patch).taper ** 2
@@ -68,10 +68,13 @@ class QuadraticEstimator(Estimator):
         return dict.fromkeys(DISTORTIONS, kept)
 
     def rotation_noise(self, patch: Patch) -> float:
-        return float(_engine(self, patch.experiment, patch.grid).norm[0, 0, 1])
+        return float(self._engine_for(patch).norm[0, 0, 1])
+
+    def _engine_for(self, patch: Patch) -> "_Engine":
+        return _engine(self, patch.experiment, patch.grid, pure_modes(patch).moments)
 
     def _modes(self, qu: np.ndarray, patch: Patch) -> np.ndarray:
-        engine = _engine(self, patch.experiment, patch.grid)
+        engine = self._engine_for(patch)
         eb, ee = engine.gradients(*pure_modes(patch)(qu))
         if self.harden:
             eb[2] -= engine.tau_per_kappa * eb[1]
@@ -124,8 +127,18 @@ class FourierGradients:
 class _Engine:
     """An estimator's gradients with their normalisation, for one grid and instrument."""
 
-    def __init__(self, estimator: QuadraticEstimator, experiment: Experiment, grid: Flat) -> None:
+    def __init__(
+        self,
+        estimator: QuadraticEstimator,
+        experiment: Experiment,
+        grid: Flat,
+        moments: tuple[float, float],
+    ) -> None:
         weights = _weights(estimator.spectra, experiment, grid)
+        # Making B pure costs noise on scales longer than the taper's, so those count for less.
+        squared = np.maximum(grid.ell, 1) ** 2
+        cost = 1 + 4 * moments[0] / squared + moments[1] / squared**2
+        weights = weights._replace(b=weights.b / cost)
         self.gradients: Any
         if estimator.engine == "symlens":
             from resunet_cmb.estimators.quadratic.symlens_engine import SymlensGradients
