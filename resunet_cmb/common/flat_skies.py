@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import fft
 
-from resunet_cmb.common.geometry import Flat, filter_maps
+from resunet_cmb.common.geometry import Flat, eb_to_qu, filter_maps
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.operators import lens, rotate_and_screen, smooth, without_shift
 from resunet_cmb.common.orphics_engine import OrphicsEngine
@@ -139,15 +139,19 @@ class Simulator:
         ny, nx = self.grid.shape
         q, u = observed[:, :ny, :nx] + noise_scale * draw_noise(self.experiment, self.grid, rng=rng)
         if self.experiment.excess is not None:
-            q, u = np.array([q, u]) + self.draw_excess(self.experiment.excess(self.box.ell), rng)
+            power = self.experiment.excess(self.box.ell)
+            q, u = np.array([q, u]) + self.draw_excess(power, rng, self.experiment.excess_ee)
         return Sky(q, u, *truth[:, :ny, :nx])
 
-    def draw_excess(self, power: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Q and U on the patch, [2, y, x], with `power` in E and in B on the modes of `box`."""
+    def draw_excess(
+        self, power: np.ndarray, rng: np.random.Generator, ee: float = 1.0
+    ) -> np.ndarray:
+        """Q and U on the patch, [2, y, x], whose B has `power` on `box`, and E `ee` times it."""
         box, (ny, nx) = self.box, self.grid.shape
         white = rng.standard_normal((2, *box.shape), dtype=np.float32)
         amplitude = np.sqrt(power) * self.experiment.kept(box) * (box.ell > 0)
-        return filter_maps(white, amplitude / box.step)[:, :ny, :nx]
+        e, b = filter_maps(white, amplitude / box.step)
+        return np.array(eb_to_qu(e * math.sqrt(ee), b, box), np.float32)[:, :ny, :nx]
 
     def _draw_modes(self, rng: np.random.Generator) -> np.ndarray:
         white = rng.standard_normal((*self._amplitudes.shape, 2), dtype=np.float32)

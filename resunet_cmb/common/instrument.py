@@ -74,7 +74,8 @@ class Experiment:
     lmax: float = math.inf
     stripes: Stripes | None = None
     efficiency: float = 1.0  # the amplitude of the sky's polarization in the map, over the model's
-    excess: Curve | None = None  # C_ℓ in E and in B of foregrounds and noise that nobody stated
+    excess: Curve | None = None  # C^BB of foregrounds and noise that nobody stated
+    excess_ee: float = 1.0  # their C^EE over that, which for dust is about 2
 
     def __post_init__(self) -> None:
         for name, unit in (("noise", "µK-arcmin"), ("beam", "arcmin")):
@@ -134,7 +135,7 @@ class Experiment:
         return np.full(np.shape(ell), 2 * (self.noise * ARCMIN) ** 2)
 
     def excess_power(self, ell: np.ndarray) -> np.ndarray:
-        """In µK². Unlike the noise, it does not follow the map's depth."""
+        """C^BB in µK². Unlike the noise, it does not follow the map's depth."""
         return np.zeros(np.shape(ell)) if self.excess is None else self.excess(ell)
 
     def deconvolved_noise(self, ell: np.ndarray) -> np.ndarray:

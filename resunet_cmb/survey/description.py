@@ -2,11 +2,12 @@
 
 Its E and B band powers are fitted with
 
-    C^EE = g² b² C^EE,lensed     + w N + a (ℓ / 500)^s
+    C^EE = g² b² C^EE,lensed     + w N + r a (ℓ / 500)^s
     C^BB = g² b² A C^BB,lensed   + w N + a (ℓ / 500)^s
 
 where b is the beam, N the stated noise, g the efficiency, and the power law stands for foregrounds
-and 1/f noise alike. Lensing's amplitude A is left loose, so that more lensing is not taken for a
+and 1/f noise alike. Its r is drawn towards 1 unless the map shows more, as bright dust does.
+Lensing's amplitude A is left loose, so that more lensing is not taken for a
 foreground. A band with ν modes, the power d and the model m adds ν (d/m - 1 - ln d/m) to χ².
 
 Only what the map demands is changed, so a map that is as stated is left exactly so. The spectra
@@ -36,10 +37,10 @@ _SHAPE_FROM, _SHAPE_TOLERANCE, _SHAPE_DEVIATIONS = 400, 0.12, 5.0
 _ITERATIONS = 12
 _LEVELS_PER_OCTAVE = 4  # of the excess, so that like tiles share their filters
 
-# The terms of the fit, as factors on the CMB, on more lensing B, on the noise and on the power law.
-_CMB, _LENSING, _NOISE, _EXCESS = range(4)
-_STATED = np.array([1.0, 0.0, 1.0, 0.0])
-_TRUSTED_TO = np.array([0.015, 0.15, 0.04, 1e-9])
+# The terms are factors on the CMB, more lensing B, the noise, the power law, and more of it in E.
+_CMB, _LENSING, _NOISE, _EXCESS, _EXCESS_E = range(5)
+_STATED = np.array([1.0, 0.0, 1.0, 0.0, 0.0])
+_TRUSTED_TO = np.array([0.015, 0.15, 0.04, 1e-9, 1e-9])
 _FREE = 1e6
 
 
@@ -56,8 +57,9 @@ class Description:
     anisotropy: Anisotropy | None
     efficiency: float = 1.0  # the amplitude of E over the model's
     noise_factor: float = 1.0  # on the stated noise's amplitude
-    excess: float = 0.0  # C_ℓ of E and of B at ℓ = 500, beyond the CMB and that noise
+    excess: float = 0.0  # C^BB at ℓ = 500, beyond the CMB and that noise
     slope: float = 0.0  # of the excess with ℓ
+    excess_ee: float = 1.0  # the excess in E over that in B
     aliasing: float = 0.0  # the white C_ℓ that coarse pixels make of shorter modes
 
     @property
@@ -79,7 +81,7 @@ class Description:
         if not self.excess and not self.aliasing:
             return experiment
         power = self.excess * _power_law(EXCESS_ELL, self.slope) + self.aliasing
-        return replace(experiment, excess=Curve.of(EXCESS_ELL, power))
+        return replace(experiment, excess=Curve.of(EXCESS_ELL, power), excess_ee=self.excess_ee)
 
     def with_levels(self, experiment: Experiment) -> Experiment:
         if self.noise_factor != 1:
@@ -131,8 +133,10 @@ class _Model:
         self.stated = e + b + noise + 1e-30
         # A unit of each power law doubles the band in which it shows most.
         self.units = np.array([1 / np.max(law / self.stated, initial=1e-30) for law in laws])
+        # The power law's E is taken to leak nowhere. Where it matters, B has as much of its own.
+        in_e = np.repeat([1, 0], len(power.modes))
         self.templates = np.array(
-            [[e + b, b, noise, law * unit] for law, unit in zip(laws, self.units, strict=True)]
+            [[e + b, b, noise, law, law * in_e] for law in np.array(laws) * self.units[:, None]]
         )
         self._sky_b_error = _SKY_B_ERROR * b
 
@@ -166,7 +170,8 @@ class _Model:
                 weighted @ templates.T + np.diag(precision),
                 weighted @ measured + precision * _STATED,
             )
-            terms = np.maximum(terms, [0, -1, 0, 0])
+            terms = np.maximum(terms, [0, -1, 0, 0, 0])
+            precision[_EXCESS_E] = max(terms[_EXCESS], _TRUSTED_TO[_EXCESS_E]) ** -2
             model = np.sqrt(model * np.maximum(terms @ templates, 1e-6 * self.stated))
         ratio = np.maximum(measured / model, 1e-30)
         modes = 2 * model**2 / self.variance(model, maps)
@@ -200,6 +205,7 @@ def describe(
         if _EXCESS in free and fit.terms[_EXCESS] > 0:
             octaves = np.log2(fit.terms[_EXCESS] * model.units[fit.slope])
             found["excess"] = 2 ** (round(_LEVELS_PER_OCTAVE * octaves) / _LEVELS_PER_OCTAVE)
+            found["excess_ee"] = 1 + round(2 * fit.terms[_EXCESS_E] / fit.terms[_EXCESS]) / 2
             found["slope"] = _SLOPES[fit.slope]
     sigma = np.sqrt(model.variance(fitted, count))
     return Description(

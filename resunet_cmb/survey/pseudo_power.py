@@ -67,17 +67,21 @@ class PseudoPower:
     def expect(self, ee: np.ndarray, bb: np.ndarray) -> np.ndarray:
         """What spectra on the modes of `ell` give."""
         grid = self._patch.grid
-        mean, half_gap = self._spread((ee + bb) / 2), 0.0
+        mean, half_gap = self._spread(((ee + bb) / 2).astype(np.float32)), 0.0
         if ee is not bb:
-            turning = self._spread(_fourth_harmonics(self._plane) * (ee - bb) / 2)
+            turning = self._spread(
+                _fourth_harmonics(self._plane) * ((ee - bb) / 2).astype(np.float32)
+            )
             half_gap = (_fourth_harmonics(grid) * turning).sum(0)
+        # Only this needs double precision, for the range of ℓ⁴.
         pure = self._spread(bb * (self.ell**2) ** 2) / np.maximum(_half(grid.ell), 1) ** 4
         return np.array([mean + half_gap, np.where(self._is_pure, pure, mean - half_gap)]).clip(0)
 
     def _spread(self, power: np.ndarray) -> np.ndarray:
         """Convolve with |W|², from the plane's modes onto the patch's."""
         (ny, nx), folds = self._patch.grid.shape, self._folds
-        product = fft.irfft2(power, self._plane.shape) * self._correlation
+        product = fft.irfft2(power, self._plane.shape)
+        product *= self._correlation
         return fft.rfft2(
             product.reshape(*power.shape[:-2], folds, ny, folds, nx).sum((-4, -2))
         ).real
@@ -103,4 +107,4 @@ def _plane(grid: Flat, folds: int) -> Flat:
 def _fourth_harmonics(grid: Flat) -> np.ndarray:
     """cos 4φ and sin 4φ, from which cos 4D is built."""
     fourth = _half(grid.spin) ** 2
-    return np.array([fourth.real, fourth.imag])
+    return np.array([fourth.real, fourth.imag], np.float32)
