@@ -12,7 +12,7 @@ from resunet_cmb.common.workers import ordered_map
 from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.spectra.amplitude import Amplitude, AmplitudeFit, PairedPowers
 from resunet_cmb.spectra.calibration import Calibration, calibrate, measure
-from resunet_cmb.spectra.gauges import departures, with_probes
+from resunet_cmb.spectra.gauges import COUNT, with_probes
 from resunet_cmb.spectra.goodness import Goodness, goodness, require_described, require_possible
 from resunet_cmb.spectra.pseudo_spectra import Bands, Footprint, Products
 from resunet_cmb.survey.mosaic import Mosaic
@@ -20,7 +20,7 @@ from resunet_cmb.survey.pieces import Piece
 
 _AMPLITUDE_LMAX = 1000
 _MOST_CALIBRATIONS = 3
-_FAR_DEVIATIONS, _FAR_SHARE = 3.0, 0.1  # a gauge within either is corrected for linearly
+_FAR_OVERALL, _FAR_IN_A_PIECE = 3.0, 4.0  # deviations of a gauge
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ def measure_band_powers(
         raise ValueError(f"No spectra. {mosaic.misfit}")
     for rounds_left in reversed(range(_MOST_CALIBRATIONS)):
         calibration = calibrate(estimator, footprints, simulations, seed)
-        data = _measure_maps(mosaic, estimator, footprints, calibration)
-        closer = _closer_to(data, footprints, calibration, estimator.spectra)
+        data, read = _measure_maps(mosaic, estimator, footprints, calibration)
+        closer = _closer_to(read, footprints, calibration, estimator.spectra)
         if closer == footprints or not rounds_left:
             break
         footprints = closer
@@ -78,7 +78,7 @@ def measure_band_powers(
     fit, found = AmplitudeFit(paired, calibration.alpha_amplitude), []
     for number, products in enumerate(data):
         name = f"map {number} of the batch" if mosaic.observation.is_batch else "the map"
-        require_described(products.gauges[0], calibration.gauges, name)
+        require_described(products.gauges[0], calibration.gauging, name)
         power = calibration.power(products)
         found.append(_debiased(power, fit(power[fitted]), calibration))
         require_possible(found[-1].cl, found[-1].covariance, bands, name)
@@ -90,18 +90,22 @@ def _measure_maps(
     estimator: Estimator,
     footprints: tuple[Footprint, ...],
     calibration: Calibration,
-) -> list[Products]:
+) -> tuple[list[Products], np.ndarray]:
+    """Each map's products, and the maps' mean gauges on each piece, [piece, gauge]."""
     data: dict[int, Products] = {}
-    for place in zip(mosaic.pieces(), footprints, calibration.mean_fields, strict=True):
+    read = np.zeros((len(footprints), COUNT))
+    places = zip(mosaic.pieces(), footprints, calibration.mean_fields, strict=True)
+    for mean_gauges, place in zip(read, places, strict=True):
         on_piece = partial(_products, estimator, calibration.bands, *place)
         numbers = range(mosaic.observation.count)
         for number, products in enumerate(ordered_map(on_piece, numbers, threads=True)):
             data[number] = products.plus(data.get(number))
-    return list(data.values())
+            mean_gauges += products.gauges[0] / len(numbers)
+    return list(data.values()), read
 
 
 def _closer_to(
-    data: list[Products],
+    read: np.ndarray,
     footprints: tuple[Footprint, ...],
     calibration: Calibration,
     spectra: Spectra,
@@ -110,14 +114,16 @@ def _closer_to(
 
     Delensed B shows a foreground that the map's own B, under lensing's, does not.
     """
-    read = np.mean([products.gauges[0] for products in data], axis=0)
-    ratio, deviations = departures(read, calibration.gauges)
-    far = (abs(deviations) > _FAR_DEVIATIONS) & (abs(ratio - 1) > _FAR_SHARE)
-    if not far[:-1].any():
-        return footprints
-    amounts = calibration.probes_per_gauge @ (read - calibration.gauges.mean(0))
+    everywhere = calibration.gauging.b_is_far(read.sum(0), _FAR_OVERALL)
     return tuple(
-        f.observed_by(with_probes(f.patch.experiment, amounts, spectra)) for f in footprints
+        footprint.observed_by(
+            with_probes(footprint.patch.experiment, gauging.amounts(own), spectra)
+        )
+        if everywhere or gauging.b_is_far(own, _FAR_IN_A_PIECE)
+        else footprint
+        for footprint, gauging, own in zip(
+            footprints, calibration.piece_gaugings, read, strict=True
+        )
     )
 
 

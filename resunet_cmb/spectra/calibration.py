@@ -40,8 +40,8 @@ class Calibration:
     fiducial: np.ndarray  # the mean C_ℓ in each band of the spectra that were simulated
     signal: np.ndarray  # the power that those spectra put in each band
     paired: PairedPowers  # of the statistic that `power` gives
-    gauges: np.ndarray  # [sky, gauge], of the null skies
-    probes_per_gauge: np.ndarray  # [probe, gauge]
+    gauging: gauges.Gauging  # of the null skies
+    piece_gaugings: list[gauges.Gauging]
     per_gauge: np.ndarray  # [gauge, band]: how far each band's power moves with each gauge
     mean_fields: list[dict[str, np.ndarray]]  # of the null skies, on each piece
 
@@ -51,7 +51,7 @@ class Calibration:
 
 
 class _Draw(NamedTuple):
-    """One simulation's spectra over the whole map, each [band], and the gauges of its skies."""
+    """One simulation's spectra over the whole map, each [band]."""
 
     null: np.ndarray
     fiducial: np.ndarray
@@ -59,15 +59,12 @@ class _Draw(NamedTuple):
     null_by_fiducial: np.ndarray
     null_by_truth: np.ndarray
     fiducial_by_truth: np.ndarray
-    null_gauges: np.ndarray
-    fiducial_gauges: np.ndarray
     probe_power: np.ndarray  # what a probe adds to the null sky; 0 if there is none
-    probe_gauges: np.ndarray
 
     @classmethod
     def of(cls, products: Products, bands: Bands) -> "_Draw":
         """The estimates are in the order of `_simulate`."""
-        gram, gauges = products.gram(bands), products.gauges
+        gram = products.gram(bands)
         null, fiducial, truth, *probed = range(len(gram))
         probed = probed or [null]
         return cls(
@@ -77,10 +74,7 @@ class _Draw(NamedTuple):
             null_by_fiducial=gram[null, fiducial],
             null_by_truth=gram[null, truth],
             fiducial_by_truth=gram[fiducial, truth],
-            null_gauges=gauges[null],
-            fiducial_gauges=gauges[fiducial],
             probe_power=gram[probed, probed].mean(0) - gram[null, null],
-            probe_gauges=gauges[probed].mean(0) - gauges[null],
         )
 
 
@@ -102,7 +96,7 @@ def measure(
     estimate = estimator(qu, patch)
     if "alpha" not in estimate.fields:
         raise ValueError("Spectra need a model that estimates α.")
-    read = gauges.read_gauges(estimate, qu, patch, footprint.owned, estimator.spectra)
+    read = gauges.read_gauges(estimate, qu, patch, footprint.softly_owned, estimator.spectra)
     return estimate.times(estimator.rough_gains(patch), patch.grid.pixel), read
 
 
@@ -124,7 +118,9 @@ def calibrate(
     results = progress(ordered_map(simulate, jobs, threads=True), "Calibrating spectra", len(jobs))
     sums: dict[int, Products] = {}
     means: dict[int, Estimate] = {}
+    read: list[list[np.ndarray]] = [[] for _ in footprints]
     for (place, number), (products, null_sky) in zip(jobs, results, strict=True):
+        read[place].append(products.gauges)
         sums[number] = products.plus(sums.get(number))
         mean = means.setdefault(place, null_sky._replace(fields={})).fields
         mean |= {name: mean.get(name, 0) + null_sky.fields[name] / count for name in DISTORTIONS}
@@ -132,18 +128,15 @@ def calibrate(
     mean_power = reduce(Products.plus, of_means).gram(bands)[0, 0]
     draws = _Draw(*map(np.array, zip(*(_Draw.of(p, bands) for p in sums.values()), strict=True)))
 
-    probe_power, probe_gauges = (
-        part[: _probes(count)].reshape(-1, gauges.COUNT, part.shape[1]).mean(0)
-        for part in (draws.probe_power, draws.probe_gauges)
-    )
-    probes_per_gauge = gauges.probes_per_gauge(probe_gauges.T, draws.null_gauges.std(0))
-    per_gauge = probes_per_gauge.T @ probe_power
+    gauging = _gauging([products.gauges for products in sums.values()])
+    per_gauge = gauging.probes_per_gauge.T @ _mean_by_probe(draws.probe_power[: _probes(count)])
+    fiducial_gauges = np.array([products.gauges[1] for products in sums.values()])
     # What a new sky's power loses to the mean field: its true power, less the noise in our mean.
     lost = mean_power - 2 * (draws.null.mean(0) - mean_power) / (count - 1)
     is_alpha = bands.field == "alpha"
     paired = PairedPowers(
-        null=draws.null - lost - draws.null_gauges @ per_gauge,
-        fiducial=draws.fiducial - lost - draws.fiducial_gauges @ per_gauge,
+        null=draws.null - lost - gauging.skies @ per_gauge,
+        fiducial=draws.fiducial - lost - fiducial_gauges @ per_gauge,
         cross=np.where(is_alpha, draws.null_by_fiducial - draws.null, 0),
         is_alpha=is_alpha,
     )
@@ -158,8 +151,8 @@ def calibrate(
         fiducial=bands.mean_of(spectra),
         signal=response**2 / draws.truth.mean(0),
         paired=paired,
-        gauges=draws.null_gauges,
-        probes_per_gauge=probes_per_gauge,
+        gauging=gauging,
+        piece_gaugings=[_gauging(of_piece) for of_piece in read],
         per_gauge=per_gauge,
         mean_fields=[mean.fields for mean in means.values()],
     )
@@ -207,6 +200,18 @@ def _simulate(
     truth = Estimate(fields, 0, null.window, null.window)
     with_truth = np.insert(read, 2, 0, axis=0)
     return footprint.products([null, fiducial, truth, *probed], bands, with_truth), null
+
+
+def _gauging(read: list[np.ndarray]) -> gauges.Gauging:
+    """`read` has each simulation's gauges, [estimate, gauge], in the order of `_simulate`."""
+    probed = [np.mean(probes, 0) - null for null, _, _, *probes in read[: _probes(len(read))]]
+    return gauges.Gauging.of(
+        np.array([null for null, *_ in read]), _mean_by_probe(np.array(probed))
+    )
+
+
+def _mean_by_probe(changes: np.ndarray) -> np.ndarray:
+    return changes.reshape(-1, gauges.COUNT, changes.shape[1]).mean(0)
 
 
 def _probes(count: int) -> int:

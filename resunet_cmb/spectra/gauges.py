@@ -8,6 +8,7 @@ network's B is delensed and derotated, a real α or more lensing hardly shows th
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy import fft
@@ -26,6 +27,7 @@ _LENSING_LEFT = 0.25  # roughly, of the lensing B power. It only shapes the weig
 _PROBE_POWER = 0.3  # of the B that is left
 PROBE_OF_E = 1.03  # in amplitude
 _MOST_PROBES = 4.0  # the departure that is thought possible of a gauge that says little
+_LINEAR_SHARE = 0.1  # of a gauge, within which the linear correction is enough
 _LEAST_GROWTH = 0.2
 _LONGEST_E = 200.0  # longer modes may be foregrounds
 
@@ -54,24 +56,36 @@ def probe_of_b(gauge: int, patch: Patch, spectra: Spectra, seed: int, index: int
     return np.moveaxis(simulator.draw_excess(power, sky_rng(seed, Stream.PROBES, index)), 0, -1)
 
 
-def probes_per_gauge(responses: np.ndarray, scatter: np.ndarray) -> np.ndarray:
-    """The matrix that turns a departure of the gauges into an amount of each probe.
+class Gauging(NamedTuple):
+    """How the gauges of one piece, or of the whole map, behave in simulated skies."""
 
-    `responses` is [gauge, probe]. It is inverted by least squares, with a loose prior for any
-    band that the map's own range of ℓ leaves empty.
-    """
-    weighted = responses.T / np.where(scatter > 0, scatter, np.inf) ** 2
-    return np.linalg.solve(weighted @ responses + np.eye(COUNT) / _MOST_PROBES**2, weighted)
+    skies: np.ndarray  # [sky, gauge]
+    probes_per_gauge: np.ndarray  # [probe, gauge]: turns a departure into amounts of the probes
 
+    @classmethod
+    def of(cls, skies: np.ndarray, responses: np.ndarray) -> "Gauging":
+        """Invert `responses`, [probe, gauge], with a loose prior for bands that the map lacks."""
+        scatter = skies.std(0)
+        weighted = responses / np.where(scatter > 0, scatter, np.inf) ** 2
+        normal = weighted @ responses.T + np.eye(COUNT) / _MOST_PROBES**2
+        return cls(skies, np.linalg.solve(normal, weighted))
 
-def departures(read: np.ndarray, simulated: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Gauges over the mean of simulated ones, [sky, gauge], and that in deviations.
+    def departures(self, read: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A map's gauges over the skies' mean, and that in deviations.
 
-    A gauge of few modes is skewed like a χ², whose cube root is nearly normal.
-    """
-    mean = simulated.mean(0)
-    ratio = np.divide(read, mean, out=np.ones(COUNT), where=mean > 0)
-    return ratio, 3 * (np.cbrt(ratio) - 1) * mean / np.where(mean > 0, simulated.std(0), 1)
+        A gauge of few modes is skewed like a χ², whose cube root is nearly normal.
+        """
+        mean = self.skies.mean(0)
+        ratio = np.divide(read, mean, out=np.ones(COUNT), where=mean > 0)
+        return ratio, 3 * (np.cbrt(ratio) - 1) * mean / np.where(mean > 0, self.skies.std(0), 1)
+
+    def b_is_far(self, read: np.ndarray, least_deviations: float) -> bool:
+        ratio, deviations = self.departures(read)
+        far = (abs(deviations) > least_deviations) & (abs(ratio - 1) > _LINEAR_SHARE)
+        return bool(far[: len(_B_BANDS)].any())
+
+    def amounts(self, read: np.ndarray) -> np.ndarray:
+        return self.probes_per_gauge @ (read - self.skies.mean(0))
 
 
 def with_probes(experiment: Experiment, amounts: np.ndarray, spectra: Spectra) -> Experiment:

@@ -38,9 +38,9 @@ def goodness(cl: np.ndarray, model: np.ndarray, covariance: np.ndarray, bands: B
     return Goodness(chi2, count, float(special.chdtrc(freedom, chi2 / scale)))
 
 
-def require_described(read: np.ndarray, simulated: np.ndarray, name: str) -> None:
-    """Stop if one map's gauges are beyond what the simulated ones, [sky, gauge], can correct."""
-    ratio, deviations = gauges.departures(read, simulated)
+def require_described(read: np.ndarray, gauging: gauges.Gauging, name: str) -> None:
+    """Stop if one map's gauges are beyond what the simulated ones can correct."""
+    ratio, deviations = gauging.departures(read)
     beyond = abs(deviations) * (abs(np.log(ratio)) > np.log(_LINEAR_RANGE))
     if beyond[worst := beyond.argmax()] > _IMPOSSIBLE:
         raise ValueError(

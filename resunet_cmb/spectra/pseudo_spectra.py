@@ -15,7 +15,7 @@ from typing import NamedTuple
 import ducc0
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import fft
+from scipy import fft, ndimage
 
 from resunet_cmb.common.flat_skies import DISTORTIONS, Stream, sky_rng
 from resunet_cmb.common.geometry import cosine_ramp
@@ -29,6 +29,7 @@ _EDGES = (5, 10, 20, 35, 60, 100, 170, 250, 375, 500, 750, 1000, 1500, 2000, 300
 _TAU_LMAX = 1500
 _SPHERE_BELOW = 100
 _HANDOVER = (60, 140)  # simulated α is drawn on the sphere below this, and on each piece above
+_SOFT_EDGE = 3.0  # pixels
 _CELL = 4  # pixels on a side that share a place on the sphere
 _LOWEST_FLAT_MODE = 60  # of κ and τ, which are measured on each piece alone
 
@@ -113,6 +114,8 @@ class Footprint:
     def __init__(self, piece: Piece) -> None:
         self.patch, self.owned = piece.patch, piece.owned()
         self.area = float(np.sum(self.owned & self.patch.seen)) * self.patch.grid.step**2
+        # For the gauges: a sharp cut would leak bright, long modes into faint, short ones.
+        self.softly_owned = ndimage.gaussian_filter(self.owned.astype(np.float32), _SOFT_EDGE)
         cells = self._cell_sums(piece.directions())
         self._places = ducc0.healpix.vec2ang(cells.reshape(3, -1).T)
         self._place_digest = hashlib.sha256(self._places.tobytes()).hexdigest()
