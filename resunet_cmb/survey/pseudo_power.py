@@ -22,6 +22,7 @@ _EDGES = (25, 70, 120, 190, 280, 400, 550, 750, 1000, 1350, 1800, 2400, 3100, 39
 _PURE_FROM = 280
 _BAND_MARGIN = 0.1  # of lmin and lmax, over which the filter rolls off
 _FEWEST_MODES = 4  # in a band
+_FEWEST_PIXELS = 1400  # under the taper. With fewer, bands are too entangled to be fitted.
 _ROTATION_FROM = 300  # longer modes may be foregrounds
 
 
@@ -48,7 +49,8 @@ class PseudoPower:
         self._members = np.bincount(self._band, minlength=len(edges) + 1)
         self.freedom_per_mode = 2 * squared**2 / fourth
         modes = self._members * self.freedom_per_mode
-        self._used = 1 + np.flatnonzero(modes[1:-1] >= _FEWEST_MODES)
+        is_large = taper.sum() ** 2 > _FEWEST_PIXELS * np.sum(taper**2)
+        self._used = 1 + np.flatnonzero((modes[1:-1] >= _FEWEST_MODES) & is_large)
         self.l_min, self.l_max = edges[self._used - 1], edges[self._used]
         self.modes = modes[self._used]  # real degrees of freedom
         self._is_pure = ell >= _PURE_FROM

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import resunet_cmb
+from pipelines.pictures import draw_fields
 from resunet_cmb.common.geometry import ARCMIN, Flat
 from resunet_cmb.common.instrument import Experiment, Stripes
 from resunet_cmb.common.notices import Note
@@ -81,6 +82,15 @@ def test_a_map_that_is_as_stated_is_left_so():
     for q, u in zip(*skies(20), strict=True):
         (found,) = resunet_cmb.quadratic_estimate(q, u, 1.0).descriptions
         assert (found.excess, found.efficiency, found.noise_factor) == (0, 1, 1)
+
+
+def test_a_map_too_small_to_describe_itself_is_taken_as_stated(tmp_path):
+    sky = resunet_cmb.simulate(1.0, shape=24)
+    maps = resunet_cmb.quadratic_estimate(sky.q, sky.u, 1.0)
+    assert maps.descriptions[0].excess == 0
+    draw_fields(tmp_path / "small.png", maps.as_sky_map(), "", maps.descriptions)
+    with pytest.raises(ValueError, match="too small to show its own noise"):
+        resunet_cmb.quadratic_estimate(sky.q, sky.u, beam=1.4)
 
 
 def test_dust_and_efficiency_are_measured_and_more_lensing_is_not_taken_for_them():
