@@ -78,7 +78,7 @@ def measure_band_powers(
     fit, found = AmplitudeFit(paired, calibration.alpha_amplitude), []
     for number, products in enumerate(data):
         name = f"map {number} of the batch" if mosaic.observation.is_batch else "the map"
-        require_described(products.gauges[0], calibration.gauging, name)
+        require_described(products.gauges[0], calibration, name)
         power = calibration.power(products)
         found.append(_debiased(power, fit(power[fitted]), calibration))
         require_possible(found[-1].cl, found[-1].covariance, bands, name)

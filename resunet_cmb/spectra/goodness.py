@@ -6,10 +6,12 @@ import numpy as np
 from scipy import special
 
 from resunet_cmb.spectra import gauges
+from resunet_cmb.spectra.calibration import Calibration
 from resunet_cmb.spectra.pseudo_spectra import Bands
 
 _IMPOSSIBLE = 6.0  # deviations
 _LINEAR_RANGE = 1.6  # the factor on a gauge, within which the bias follows it
+_TRUSTED_CORRECTION = 2.0  # deviations of a band power, up to which a rough correction will do
 
 
 class Goodness(NamedTuple):
@@ -38,10 +40,13 @@ def goodness(cl: np.ndarray, model: np.ndarray, covariance: np.ndarray, bands: B
     return Goodness(chi2, count, float(special.chdtrc(freedom, chi2 / scale)))
 
 
-def require_described(read: np.ndarray, gauging: gauges.Gauging, name: str) -> None:
-    """Stop if one map's gauges are beyond what the simulated ones can correct."""
+def require_described(read: np.ndarray, calibration: Calibration, name: str) -> None:
+    """Stop if one map's gauges are beyond what the simulated ones can correct, and that matters."""
+    gauging = calibration.gauging
     ratio, deviations = gauging.departures(read)
-    beyond = abs(deviations) * (abs(np.log(ratio)) > np.log(_LINEAR_RANGE))
+    per_gauge = abs(calibration.per_gauge / calibration.paired.null.std(0)).max(1)
+    matters = abs(read - gauging.skies.mean(0)) * per_gauge > _TRUSTED_CORRECTION
+    beyond = abs(deviations) * matters * (abs(np.log(ratio)) > np.log(_LINEAR_RANGE))
     if beyond[worst := beyond.argmax()] > _IMPOSSIBLE:
         raise ValueError(
             f"No spectra: {name} has {ratio[worst]:.2g} times the {gauges.NAMES[worst]} of any sky "

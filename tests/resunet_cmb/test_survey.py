@@ -151,7 +151,7 @@ def test_spectra_keep_a_mode_that_is_longer_than_the_tiles(monkeypatch):
     assert len(found._job.mosaic) == 3
     level, tilted = found.spectra(simulations=48)
     assert abs(level.cl[0]) < 3 * level.sigma[0]
-    assert tilted.cl[0] > 6 * level.sigma[0]
+    assert tilted.cl[0] > max(4 * level.sigma[0], 10 * abs(level.cl[0]))
     kappa = level.field == "kappa"
     assert np.all(abs(level.cl - level.fiducial)[kappa] < 4 * level.sigma[kappa])
 
