@@ -166,7 +166,7 @@ class Simulator:
         box, spectra = self.box, self.spectra
         curves = (spectra.alpha, spectra.kappa, spectra.tau, spectra.ee)
         power = np.stack([box.on_modes(curve) * box.resolved for curve in curves])
-        variance = power[..., : box.shape[1] // 2 + 1] * box.area / box.step**4 / 2
+        variance = power[box.half] * box.area / box.step**4 / 2
         variance[..., 0] *= 2  # irfft2 keeps only the Hermitian half of this column
         return np.sqrt(variance).astype(np.float32)
 
@@ -195,7 +195,7 @@ class FourierEngine:
 
     def __init__(self, box: Flat, patch: Flat, experiment: Experiment) -> None:
         self.box, self.patch = box, patch
-        half = np.s_[..., : box.shape[1] // 2 + 1]
+        half = box.half
         self.qu_per_e = np.stack([box.spin.real, box.spin.imag])[half].astype(np.float32)
         self.deflection_per_kappa = (1j * box.deflection_per_kappa[half]).astype(np.complex64)
         # Only the patch and what the beam reaches is lensed. The patch stays in the corner.

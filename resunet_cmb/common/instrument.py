@@ -20,6 +20,11 @@ def gaussian_beam(ell: np.ndarray, fwhm: float) -> np.ndarray:
     return np.exp(-((fwhm * ARCMIN * ell) ** 2) / (16 * math.log(2)))
 
 
+def white_level(power: float | np.ndarray) -> float:
+    """The Δ_T in µK-arcmin of white noise that has this C_ℓ in Q or U, in µK²."""
+    return math.sqrt(power / 2) / ARCMIN
+
+
 def spherical_beam(fwhm: float, lmax: int, spin: int = 0) -> np.ndarray:
     """The same on the sphere for ℓ = 0 to lmax, with ℓ(ℓ + 1) - s² for ℓ², as in healpy."""
     ell = np.arange(lmax + 1.0)
@@ -108,6 +113,11 @@ class Experiment:
     @property
     def is_band_limited(self) -> bool:
         return self.lmin > 0 or self.lmax < math.inf
+
+    @property
+    def passband(self) -> tuple[float, float]:
+        """The range of ℓ that `band` leaves untouched."""
+        return (1 + _ROLL_OFF) * self.lmin, (1 - _ROLL_OFF) * self.lmax
 
     def band(self, ell: np.ndarray) -> np.ndarray:
         """The filter on sky and noise alike that keeps lmin to lmax."""

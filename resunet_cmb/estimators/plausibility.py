@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.instrument import Experiment, white_level
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.estimators.pure_modes import pure_modes
@@ -19,7 +19,6 @@ _ALIASING_SLACK = 2.0  # it is not quite white
 _FEWEST_MODES = 60
 _PEAKS = (300, 1500)  # the ℓ of the acoustic peaks of E
 _SMALL_SCALES = 0.65  # of the highest ℓ: beyond this, B is mostly noise
-_BAND_MARGIN = 0.1  # of lmin and lmax, over which the filter rolls off
 _LOUDEST_SIGNAL = 1e4  # in power. Beyond this, only a wrong unit will explain it.
 _LEAK_DEVIATIONS, _NOISE_DEVIATIONS = 5, 2  # that chance is allowed
 
@@ -38,9 +37,9 @@ class MeasuredPower(NamedTuple):
 class _Expectation:
     def __init__(self, patch: Patch, spectra: Spectra) -> None:
         grid, experiment = patch.grid, patch.experiment
-        half = np.s_[:, : grid.shape[1] // 2 + 1]
-        ell, top = grid.ell[half], min(grid.nyquist, (1 - _BAND_MARGIN) * experiment.lmax)
-        bottom = (1 + _BAND_MARGIN) * experiment.lmin
+        half = grid.half
+        bottom, highest = experiment.passband
+        ell, top = grid.ell[half], min(grid.nyquist, highest)
         first, last = min(_PEAKS[0], top / 3), min(top, _PEAKS[1] + bottom)
         self.peaks = (ell > max(bottom, first)) & (ell < last)
         self.small = (ell > max(bottom, _SMALL_SCALES * top)) & (ell < top)
@@ -92,7 +91,7 @@ def measure_power(qu: np.ndarray, patch: Patch, spectra: Spectra) -> MeasuredPow
     most_sky = _MOST_SKY_B * expected.sky_b + expected.excess + expected.aliasing
     bounds = ((1, expected.sky_b + expected.excess), (1 / chance, most_sky), (chance, 0))
     noises = [max(small * luck - sky, 0) for luck, sky in bounds]
-    level = math.degrees(math.sqrt(noises[0] / expected.unevenness / 2)) * 60
+    level = white_level(noises[0] / expected.unevenness)
     return MeasuredPower(signal, leak, level, *(noise / expected.noise for noise in noises))
 
 

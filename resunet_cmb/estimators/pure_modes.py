@@ -25,7 +25,7 @@ class PureModes:
 
     def __init__(self, patch: Patch) -> None:
         self._grid = grid = patch.grid
-        half = np.s_[..., : grid.shape[1] // 2 + 1]
+        half = grid.half
         self.taper = taper = _smooth_taper(patch)
         cosine, sine = grid.spin.real, grid.spin.imag
         self._into_e = np.array([cosine, sine])[half].astype(np.float32)

@@ -115,4 +115,4 @@ def _weights(experiment: Experiment, grid: Flat, spectra: Spectra) -> tuple[np.n
         used / np.maximum(experiment.transfer(ell), LEAST_TRANSFER),
         ee / (ee + experiment.deconvolved_noise(ell)),
     )
-    return tuple(part[..., : grid.shape[1] // 2 + 1] for part in parts)
+    return tuple(part[grid.half] for part in parts)

@@ -32,7 +32,7 @@ class Anisotropy(NamedTuple):
 class Sectors:
     def __init__(self, patch: Patch, expected: np.ndarray, freedom_per_mode: float) -> None:
         """`expected` is the E power on the modes of `rfft2`."""
-        grid, half = patch.grid, np.s_[..., : expected.shape[1]]
+        grid, half = patch.grid, patch.grid.half
         (ly, lx), ell = grid.wavevector[half], grid.ell[half]
         used = (_ELL_RANGE[0] < ell) & (ell < _ELL_RANGE[1]) & ((lx > 0) | (ly > 0))
         self._used = np.flatnonzero(

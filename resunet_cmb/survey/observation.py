@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from resunet_cmb.common.geometry import ARCMIN, PAPER_PIXEL, Flat, Healpix, WcsImage
-from resunet_cmb.common.instrument import Curve, Experiment, Stripes, gaussian_beam
+from resunet_cmb.common.geometry import PAPER_PIXEL, Flat, Healpix, WcsImage
+from resunet_cmb.common.instrument import Curve, Experiment, Stripes, gaussian_beam, white_level
 from resunet_cmb.common.io.curves import CurveSource, read_beams, read_noise_spectrum, read_transfer
 from resunet_cmb.common.io.maps import Columns, read_polarization
 from resunet_cmb.common.io.ordering import require_true_ordering
@@ -212,7 +212,7 @@ def _stripes(cuts: Sequence[float] | None) -> Stripes | None:
 
 
 def _level(noise_curve: Curve) -> float:
-    return math.sqrt(noise_curve(np.array(_REFERENCE_ELL)) / 2) / ARCMIN
+    return white_level(noise_curve(np.array(_REFERENCE_ELL)))
 
 
 def _require_level(noise_curve: Curve, noise: float) -> None:

@@ -20,7 +20,6 @@ from resunet_cmb.estimators.pure_modes import pure_modes, turned, uniform_rotati
 
 _EDGES = (25, 70, 120, 190, 280, 400, 550, 750, 1000, 1350, 1800, 2400, 3100, 3900)
 _PURE_FROM = 280
-_BAND_MARGIN = 0.1  # of lmin and lmax, over which the filter rolls off
 _FEWEST_MODES = 4  # in a band
 _FEWEST_PIXELS = 1400  # under the taper. With fewer, bands are too entangled to be fitted.
 _ROTATION_FROM = 300  # longer modes may be foregrounds
@@ -31,19 +30,19 @@ class PseudoPower:
 
     def __init__(self, patch: Patch) -> None:
         self._patch, grid, experiment = patch, patch.grid, patch.experiment
-        ell = _half(grid.ell)
+        ell = grid.ell[grid.half]
         # A cut patch's sky does not wrap around, which on a plane of twice its side it need not.
         self._folds = 1 if patch.periodic else 2
         self._plane = _plane(grid, self._folds)
-        self.ell = _half(self._plane.ell)
-        self.kept = _half(experiment.kept(self._plane)) ** 2 * (self.ell > 0)
+        self.ell = self._plane.ell[self._plane.half]
+        self.kept = experiment.kept(self._plane)[self._plane.half] ** 2 * (self.ell > 0)
         taper = pure_modes(patch).taper.astype(float)
         squared, fourth = (max(np.mean(taper**power), 1e-30) for power in (2, 4))
         self.unevenness = patch.mean_variance(taper**2)
         self._to_power = grid.step**4 / grid.area / squared
         spread = abs(fft.rfft2(taper, self._plane.shape)) ** 2 / (grid.size * squared)
         self._correlation = fft.irfft2(spread, self._plane.shape)
-        low, high = (1 + _BAND_MARGIN) * experiment.lmin, (1 - _BAND_MARGIN) * experiment.lmax
+        low, high = experiment.passband
         edges = np.unique(np.clip(_EDGES, low, min(high, grid.nyquist)))
         self._band = np.digitize(ell, edges).ravel()
         self._members = np.bincount(self._band, minlength=len(edges) + 1)
@@ -76,7 +75,7 @@ class PseudoPower:
             )
             half_gap = (_fourth_harmonics(grid) * turning).sum(0)
         # Only this needs double precision, for the range of ℓ⁴.
-        pure = self._spread(bb * (self.ell**2) ** 2) / np.maximum(_half(grid.ell), 1) ** 4
+        pure = self._spread(bb * (self.ell**2) ** 2) / np.maximum(grid.ell[grid.half], 1) ** 4
         return np.array([mean + half_gap, np.where(self._is_pure, pure, mean - half_gap)]).clip(0)
 
     def _spread(self, power: np.ndarray) -> np.ndarray:
@@ -96,10 +95,6 @@ class PseudoPower:
 pseudo_power = lru_cache(maxsize=4)(PseudoPower)
 
 
-def _half(modes: np.ndarray) -> np.ndarray:
-    return modes[..., : modes.shape[-1] // 2 + 1]
-
-
 @lru_cache(maxsize=2)
 def _plane(grid: Flat, folds: int) -> Flat:
     return Flat((folds * grid.shape[0], folds * grid.shape[1]), grid.pixel)
@@ -108,5 +103,5 @@ def _plane(grid: Flat, folds: int) -> Flat:
 @lru_cache(maxsize=4)
 def _fourth_harmonics(grid: Flat) -> np.ndarray:
     """cos 4φ and sin 4φ, from which cos 4D is built."""
-    fourth = _half(grid.spin) ** 2
+    fourth = grid.spin[grid.half] ** 2
     return np.array([fourth.real, fourth.imag], np.float32)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import EllipsisType
 
 import numpy as np
 from scipy import fft
@@ -54,6 +55,11 @@ class Flat(Image):
     @property
     def nyquist(self) -> float:
         return math.pi / self.step
+
+    @property
+    def half(self) -> tuple[EllipsisType, slice]:
+        """The index that takes the modes of `fft2` to those of `rfft2`."""
+        return np.s_[..., : self.shape[1] // 2 + 1]
 
     @cached_property
     def wavevector(self) -> np.ndarray:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from resunet_cmb.common.flat_skies import DISTORTIONS
-from resunet_cmb.common.geometry import ARCMIN, Flat
-from resunet_cmb.common.instrument import LEAST_TRANSFER, Experiment
+from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.instrument import LEAST_TRANSFER, Experiment, white_level
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.quadratic.forecasts import Theory
 
@@ -71,7 +71,7 @@ def table_index(grid: Flat) -> np.ndarray:
 
 def equivalent_noise(experiment: Experiment) -> float:
     """The white, beamless Δ_T with the same power at ℓ = 1500, where the information lies."""
-    return float(np.sqrt(experiment.deconvolved_noise(np.array(_INFORMATIVE_ELL)) / 2) / ARCMIN)
+    return white_level(experiment.deconvolved_noise(np.array(_INFORMATIVE_ELL)))
 
 
 @lru_cache(maxsize=64)

@@ -95,7 +95,7 @@ class Couplings:
         return np.einsum("h,...hyx->...yx", np.array([1, sign, sign]) / 2, first * second)
 
     def _to_space(self, modes: np.ndarray) -> np.ndarray:
-        return fft.irfft2(modes[..., : self.grid.shape[1] // 2 + 1], self.grid.shape)
+        return fft.irfft2(modes[self.grid.half], self.grid.shape)
 
     def _to_modes(self, product: np.ndarray) -> np.ndarray:
         return fft.fft2(product).real / self.grid.step**2

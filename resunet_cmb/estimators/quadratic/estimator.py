@@ -90,7 +90,7 @@ class FourierGradients:
 
     def __init__(self, weights: Weights, with_ee: bool) -> None:
         self.weights, self.with_ee, grid = weights, with_ee, weights.grid
-        half = np.s_[..., : grid.shape[1] // 2 + 1]
+        half = grid.half
         along_e = np.array([grid.spin.real, grid.spin.imag]) * weights.deconvolve
         wiener = along_e * weights.signal * weights.e
         slopes = 1j * grid.wavevector[:, None] * wiener
@@ -146,7 +146,7 @@ class _Engine:
             self.gradients = SymlensGradients(weights, estimator.with_ee)
         else:
             self.gradients = FourierGradients(weights, estimator.with_ee)
-        half = np.s_[..., : grid.shape[1] // 2 + 1]
+        half = grid.half
         to_b = weights.deconvolve**2 * weights.signal * weights.e * weights.b
         self.rotation_weight = (to_b / to_b.max()).astype(np.float32)[half]
         response, from_ee = self.gradients.responses()
@@ -194,9 +194,7 @@ def _shear_correction(patch: Patch, spectra: Spectra) -> np.ndarray:
     power = grid.on_modes(spectra.kappa)
     turned, plain = fft.ifft2(spread * fft.fft2([power * grid.spin, power]))
     response = (turned * grid.spin.conj()).real / plain.real
-    return (1 / response.clip(_LEAST_SHEAR_RESPONSE, 1))[:, : grid.shape[1] // 2 + 1].astype(
-        np.float32
-    )
+    return (1 / response.clip(_LEAST_SHEAR_RESPONSE, 1))[grid.half].astype(np.float32)
 
 
 @lru_cache(maxsize=4)
