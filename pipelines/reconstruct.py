@@ -18,7 +18,10 @@ from resunet_cmb.common.outputs import claim, run_folder
 if TYPE_CHECKING:
     from resunet_cmb.reconstruction import Reconstruction
 
-_INPUT_FILES = ("model", "mask", "ivar", "noise_spectrum", "transfer", "beam")
+_INPUT_FILES = (
+    *("model", "mask", "ivar", "beam"),
+    *("noise_spectrum", "noise_2d", "transfer", "transfer_2d"),
+)
 _PASSED_ON = (
     *_INPUT_FILES,
     *("noise", "pixel_window", "lmin", "lmax", "pixel", "periodic", "unit", "convention", "nest"),
@@ -59,6 +62,8 @@ def make_parser() -> argparse.ArgumentParser:
         metavar=("LX", "LY"),
         help="|ℓx| and |ℓy| below these were removed",
     )
+    add("--transfer-2d", type=Path, metavar="FILE", help="a factor on each of the image's modes")
+    add("--noise-2d", type=Path, metavar="FILE", help="C_ℓ in Q or U on each of them, in µK²")
     add("--pixel-window", action="store_true", help="pixels average the sky")
     add("--lmin", type=float, help="use no longer modes")
     add("--lmax", type=positive_float, help="use no shorter modes")

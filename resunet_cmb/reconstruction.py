@@ -207,6 +207,8 @@ def reconstruct(
     noise_spectrum: CurveSource | None = None,
     transfer: CurveSource | None = None,
     stripes: tuple[float, float] | None = None,
+    transfer_2d: Any = None,
+    noise_2d: Any = None,
     pixel_window: bool = False,
     lmin: float | None = None,
     lmax: float | None = None,
@@ -238,6 +240,9 @@ def reconstruct(
         transfer: A table of ℓ and a factor on the sky's amplitude, besides the beam.
         stripes: The map-maker removed |ℓx| and |ℓy| below these two, along the map's own axes. On
             a HEALPix map x runs east.
+        transfer_2d: Any factor on the sky's amplitude, as an array of the image's shape in the
+            order of `numpy.fft.fft2`. The map shows whether it filtered the noise too.
+        noise_2d: C_ℓ of the noise in Q or U in µK², in the same form.
         pixel_window: Whether pixels average the sky, and the beam leaves that out.
         lmin, lmax: Use only the modes between them.
     """
@@ -288,6 +293,8 @@ def quadratic_estimate(
     noise_spectrum: CurveSource | None = None,
     transfer: CurveSource | None = None,
     stripes: tuple[float, float] | None = None,
+    transfer_2d: Any = None,
+    noise_2d: Any = None,
     pixel_window: bool = False,
     lmin: float | None = None,
     lmax: float | None = None,

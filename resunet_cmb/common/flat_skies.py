@@ -43,6 +43,7 @@ class Stream(IntEnum):
     LONG_MODES = 8
     VALIDATION_MASKS = 9
     PROBES = 10
+    MIXTURES = 11
 
 
 def sky_rng(seed: int, stream: Stream, index: int) -> np.random.Generator:
@@ -149,7 +150,7 @@ class Simulator:
         """Q and U on the patch, [2, y, x], whose B has `power` on `box`, and E `ee` times it."""
         box, (ny, nx) = self.box, self.grid.shape
         white = rng.standard_normal((2, *box.shape), dtype=np.float32)
-        amplitude = np.sqrt(power) * self.experiment.kept(box) * (box.ell > 0)
+        amplitude = np.sqrt(power) * self.experiment.kept_of_sky(box) * (box.ell > 0)
         e, b = filter_maps(white, amplitude / box.step)
         return np.array(eb_to_qu(e * math.sqrt(ee), b, box), np.float32)[:, :ny, :nx]
 
@@ -186,7 +187,7 @@ def draw_noise(experiment: Experiment, grid: Flat, *, rng: np.random.Generator) 
     white = rng.standard_normal((2, *grid.shape), dtype=np.float32)
     if experiment.noise_curve is None and not experiment.is_filtered:
         return white * np.float32(np.sqrt(experiment.noise_power(np.zeros(()))) / grid.step)
-    amplitude = np.sqrt(experiment.noise_power(grid.ell)) * experiment.kept(grid)
+    amplitude = np.sqrt(experiment.noise_power(grid.ell)) * experiment.kept_of_noise(grid)
     return filter_maps(white, amplitude / grid.step)
 
 
@@ -211,7 +212,9 @@ class FourierEngine:
         self.lensed = np.add.outer(kept[0] * box.shape[1], kept[1])
         self.positions = np.array(np.meshgrid(*kept, indexing="ij"), np.float32)
         grid = Flat(self.lensed.shape, box.pixel)
-        self.transfer = (experiment.transfer(grid.ell) * experiment.kept(grid)).astype(np.float32)
+        self.transfer = (experiment.transfer(grid.ell) * experiment.kept_of_sky(grid)).astype(
+            np.float32
+        )
 
     def observe(
         self, modes: np.ndarray, truth: np.ndarray, primordial_b: np.ndarray | None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from resunet_cmb.common.directional import Pattern, Steps, Stripes
 from resunet_cmb.common.geometry import ARCMIN, Flat, cosine_ramp
 
 PAPER_BEAMS = {0.0: 0.0, 0.2: 1.0, 1.0: 1.4, 2.0: 1.4}
@@ -47,26 +48,6 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Stripes:
-    """A map-maker's filter, which removed |ℓx| < `lx` and |ℓy| < `ly` from sky and noise alike."""
-
-    lx: float
-    ly: float
-    angle: float = 0.0  # radians from a grid's x axis to the map's own, towards y
-
-    def kept(self, grid: Flat) -> np.ndarray:
-        """The factor on each mode, which keeps the power of as much of its cell as is left."""
-        (ly, lx), power = grid.wavevector, np.ones(grid.shape)
-        cell_y, cell_x = (2 * np.pi / (side * grid.step) for side in grid.shape)
-        for cut, angle in ((self.lx, self.angle), (self.ly, self.angle + np.pi / 2)):
-            cosine, sine = math.cos(angle), math.sin(angle)
-            along, cell = lx * cosine + ly * sine, math.hypot(cell_x * cosine, cell_y * sine)
-            lost = np.minimum(along + cell / 2, cut) - np.maximum(along - cell / 2, -cut)
-            power *= 1 - np.clip(lost / cell, 0, 1)
-        return np.sqrt(power)
-
-
-@dataclass(frozen=True)
 class Experiment:
     """White noise and a Gaussian beam, which measured curves may refine."""
 
@@ -78,6 +59,8 @@ class Experiment:
     lmin: float = 0.0
     lmax: float = math.inf
     stripes: Stripes | None = None
+    sky_pattern: Pattern | None = None  # how the transfer depends on direction
+    noise_pattern: Pattern | None = None  # and how the noise does
     efficiency: float = 1.0  # the amplitude of the sky's polarization in the map, over the model's
     excess: Curve | None = None  # C^BB of foregrounds and noise that nobody stated
     excess_ee: float = 1.0  # their C^EE over that, which for dust is about 2
@@ -125,12 +108,34 @@ class Experiment:
         return rising * cosine_ramp((1 - ell / self.lmax) / _ROLL_OFF)
 
     @property
-    def is_filtered(self) -> bool:
-        return self.is_band_limited or self.stripes is not None
+    def is_directional(self) -> bool:
+        return bool(self.stripes or self.sky_pattern or self.noise_pattern)
 
-    def kept(self, grid: Flat) -> np.ndarray:
-        """Every filter on sky and noise alike, on a grid's modes."""
-        return self.band(grid.ell) * (1 if self.stripes is None else self.stripes.kept(grid))
+    @property
+    def is_filtered(self) -> bool:
+        return self.is_band_limited or self.is_directional
+
+    def kept_of_sky(self, grid: Flat) -> np.ndarray:
+        """The factor on each of a grid's modes besides `transfer`. It acts on the excess too."""
+        return self._kept(grid, self.sky_pattern)
+
+    def kept_of_noise(self, grid: Flat) -> np.ndarray:
+        """The same for the amplitude of the noise."""
+        return self._kept(grid, self.noise_pattern)
+
+    def _kept(self, grid: Flat, pattern: Pattern | None) -> np.ndarray:
+        kept = self.band(grid.ell) if self.is_band_limited else np.ones(grid.shape)
+        kept = kept * self.stripes.kept(grid) if self.stripes else kept
+        return kept * pattern.amplitude(grid) if pattern else kept
+
+    def along(self, steps: Steps) -> "Experiment":
+        """The same on a grid where the map's own axes run so."""
+        return replace(
+            self,
+            stripes=self.stripes and self.stripes.along(steps),
+            sky_pattern=self.sky_pattern and self.sky_pattern.along(steps),
+            noise_pattern=self.noise_pattern and self.noise_pattern.along(steps),
+        )
 
     def with_noise_times(self, factor: float) -> "Experiment":
         """The same instrument with `factor` times the noise in amplitude."""

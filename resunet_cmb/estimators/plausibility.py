@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import Experiment, white_level
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.interface import Patch
-from resunet_cmb.estimators.pure_modes import pure_modes
+from resunet_cmb.estimators.pure_modes import Modes, pure_modes
 
 _NOISE_POWER_TOLERANCE = 1.5
 _SIGNAL_POWER_TOLERANCE = 3.0
@@ -37,34 +38,59 @@ class MeasuredPower(NamedTuple):
 class _Expectation:
     def __init__(self, patch: Patch, spectra: Spectra) -> None:
         grid, experiment = patch.grid, patch.experiment
-        half = grid.half
-        bottom, highest = experiment.passband
-        ell, top = grid.ell[half], min(grid.nyquist, highest)
-        first, last = min(_PEAKS[0], top / 3), min(top, _PEAKS[1] + bottom)
-        self.peaks = (ell > max(bottom, first)) & (ell < last)
-        self.small = (ell > max(bottom, _SMALL_SCALES * top)) & (ell < top)
-        weight = pure_modes(patch).taper.astype(float) ** 2
-        self.seen_share = weight.mean()
-        self.to_power = grid.step**4 / grid.area / max(self.seen_share, 1e-30)
+        self.peaks, self.small, at_peaks, at_small = _levels(experiment, grid, spectra)
+        weight = pure_modes(patch).taper ** 2
+        seen_share = float(weight.mean())
+        self.to_power = grid.step**4 / grid.area / max(seen_share, 1e-30)
         self.unevenness = patch.mean_variance(weight)
-        noise = experiment.noise_power(ell) * self.unevenness
-        excess = experiment.excess_power(ell)
-        beam = experiment.transfer(ell) ** 2
-        ee, bb = (grid.on_modes(cl)[half] * beam for cl in (spectra.ee_lensed, spectra.bb_lensed))
-        self.enough = min(self.peaks.sum(), self.small.sum()) * self.seen_share >= _FEWEST_MODES
+        modes = len(self.peaks) * seen_share, len(self.small) * seen_share
+        self.enough = min(modes) >= _FEWEST_MODES
         if self.enough:
-            self.e, self.b = ((sky + noise + excess)[self.peaks].mean() for sky in (ee, bb))
-            self.scatter, self.noise_scatter = (
-                1 / math.sqrt(band.sum() * self.seen_share) for band in (self.peaks, self.small)
-            )
-            self.noise, self.sky_b = noise[self.small].mean() + 1e-30, bb[self.small].mean()
-            self.excess = excess[self.small].mean()
+            self.scatter, self.noise_scatter = (count**-0.5 for count in modes)
+            others = at_peaks.noise * self.unevenness + at_peaks.excess
+            self.e, self.b = at_peaks.ee + others, at_peaks.bb + others
+            self.noise = at_small.noise * self.unevenness + 1e-30
+            self.sky_b, self.excess = at_small.bb, at_small.excess
             self.aliasing = most_aliasing(experiment, spectra)
+
+
+class _Levels(NamedTuple):
+    """Mean powers over some modes, in µK²."""
+
+    ee: float
+    bb: float
+    noise: float
+    excess: float
+
+
+@lru_cache(maxsize=8)
+def _levels(
+    experiment: Experiment, grid: Flat, spectra: Spectra
+) -> tuple[np.ndarray, np.ndarray, _Levels, _Levels]:
+    """The modes of `rfft2` near the peaks and on small scales, and what is expected of each set."""
+    bottom, highest = experiment.passband
+    ell, top = grid.ell[grid.half], min(grid.nyquist, highest)
+    first, last = min(_PEAKS[0], top / 3), min(top, _PEAKS[1] + bottom)
+    peaks = np.flatnonzero((ell > max(bottom, first)) & (ell < last))
+    small = np.flatnonzero((ell > max(bottom, _SMALL_SCALES * top)) & (ell < top))
+    of_sky = experiment.kept_of_sky(grid)[grid.half] ** 2
+    beam = experiment.transfer(ell) ** 2 * of_sky
+    powers = (
+        *(np.interp(ell, ELL, cl) * beam for cl in (spectra.ee_lensed, spectra.bb_lensed)),
+        experiment.noise_power(ell) * experiment.kept_of_noise(grid)[grid.half] ** 2,
+        experiment.excess_power(ell) * of_sky,
+    )
+    at_peaks, at_small = (
+        _Levels(*(power.take(modes).sum() / max(len(modes), 1) for power in powers))
+        for modes in (peaks, small)
+    )
+    return peaks, small, at_peaks, at_small
 
 
 _expectation = lru_cache(maxsize=4)(_Expectation)
 
 
+@lru_cache(maxsize=8)
 def most_aliasing(experiment: Experiment, spectra: Spectra) -> float:
     """Pixels of side π / lmax spread the variance of shorter modes evenly over E and B."""
     shorter = (experiment.lmax < ELL) * spectra.ee_lensed * experiment.transfer(ELL) ** 2
@@ -72,21 +98,22 @@ def most_aliasing(experiment: Experiment, spectra: Spectra) -> float:
     return _ALIASING_SLACK * variance * (np.pi / experiment.lmax) ** 2 / 2
 
 
-def measure_power(qu: np.ndarray, patch: Patch, spectra: Spectra) -> MeasuredPower | None:
-    """Compare Q and U in µK, [y, x, 2], with theory. None if there are too few modes to tell."""
+def measure_power(modes: Modes, patch: Patch, spectra: Spectra) -> MeasuredPower | None:
+    """Compare a map's modes in µK with theory. None if there are too few of them to tell."""
     expected = _expectation(patch, spectra)
     if not expected.enough:
         return None
-    e, b = pure_modes(patch)(qu)
 
-    def power(modes: np.ndarray) -> float:
-        return float(np.mean(abs(modes).astype(float) ** 2)) * expected.to_power
+    def power(field: np.ndarray, places: np.ndarray) -> float:
+        chosen = field.take(places).astype(complex)
+        return float(np.vdot(chosen, chosen).real) / len(places) * expected.to_power
 
-    e_power, b_power = power(e[expected.peaks]), power(b[expected.peaks])
+    e_power, b_power = power(modes.e, expected.peaks), power(modes.pure_b, expected.peaks)
     signal = (e_power + b_power) / (expected.e + expected.b)
     credible_b = signal * expected.b * (1 + _LEAK_DEVIATIONS * expected.scatter)
     leak = (b_power - credible_b) / max(signal * (expected.e - expected.b), 1e-300)
-    small = power(b[expected.small])
+    leak = max(leak, math.sin(2 * modes.rotation) ** 2)
+    small = power(modes.pure_b, expected.small)
     chance = 1 + _NOISE_DEVIATIONS * expected.noise_scatter
     most_sky = _MOST_SKY_B * expected.sky_b + expected.excess + expected.aliasing
     bounds = ((1, expected.sky_b + expected.excess), (1 / chance, most_sky), (chance, 0))
@@ -97,7 +124,7 @@ def measure_power(qu: np.ndarray, patch: Patch, spectra: Spectra) -> MeasuredPow
 
 def require_plausible(qu: np.ndarray, patch: Patch, spectra: Spectra) -> None:
     """Stop if Q and U, [y, x, 2], cannot be the CMB in µK with the patch's noise."""
-    measured = measure_power(qu, patch, spectra)
+    measured = measure_power(pure_modes(patch)(qu), patch, spectra)
     require_polarization(measured)
     require_levels(measured, patch)
 

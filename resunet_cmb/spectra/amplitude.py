@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_SHARES = np.append(0, np.geomspace(1e-4, 300, 60))  # of the fiducial amplitude
-_ITERATIONS = 20
+_SHARES = np.append(0, np.geomspace(1e-3, 300, 40))  # of the fiducial amplitude
+_ITERATIONS = 8
+_MIXTURES = 3000
 _BELT_PERCENTILES = (5, 15.87, 50, 84.13)  # for the 95% limit, the 68% interval and the median
 
 
@@ -29,23 +30,45 @@ class Amplitude(NamedTuple):
 
 
 class PairedPowers(NamedTuple):
-    """The band powers [sky, band] of pairs of skies that differ in α."""
+    """The band powers [sky, band] of pairs of skies that differ in α.
 
-    null: np.ndarray
-    fiducial: np.ndarray
-    cross: np.ndarray  # of the null estimate with what α adds to it
-    is_alpha: np.ndarray  # [band]
+    At a share s of the fiducial amplitude an estimate is n + √s a, so its power is
+    n² + 2 √s n a + s a².
+    """
+
+    null: np.ndarray  # n²
+    cross: np.ndarray  # n a
+    added: np.ndarray  # a²
 
     def at(self, share: float) -> np.ndarray:
-        """What these skies would give at `share` of the fiducial amplitude, and with α reversed.
+        """What these skies would give at that share, and with α reversed."""
+        even, odd = self.null + share * self.added, 2 * np.sqrt(share) * self.cross
+        return np.concatenate([even + odd, even - odd])
 
-        An estimate is n + √share a, so its power is n² ± 2 √share n a + share a².
+    def of_bands(self, chosen: np.ndarray) -> "PairedPowers":
+        return PairedPowers(*(part[:, chosen] for part in self))
+
+    def mixed(
+        self, modes: list[tuple[np.ndarray, np.ndarray]], rng: np.random.Generator
+    ) -> "PairedPowers":
+        """Many more skies, with the same mean powers. `modes` has n and a of the first bands.
+
+        A hundred skies fix no 5% tail. But a sum Σ c_i n_i of Gaussian skies with Σ c_i² = 1 is
+        another such sky, and these sums use the product of every pair of them. The other bands
+        hold many modes and little weight, and are taken from skies at random.
         """
-        cross = 2 * (self.cross - self.cross.mean(0))
-        change = self.fiducial - self.null - cross
-        # The other fields' bands only shift with α. Their scatter stays that of one sky.
-        even = self.null + share * np.where(self.is_alpha, change, change.mean(0))
-        return np.concatenate([even + np.sqrt(share) * cross, even - np.sqrt(share) * cross])
+        count = len(self.null)
+        null, cross, added = (part[rng.permutation(_MIXTURES) % count] for part in self)
+        first, second = rng.standard_normal((2, _MIXTURES, count))
+        for factors in (first, second):
+            factors /= np.linalg.norm(factors, axis=1, keepdims=True)
+        for band, (n, a) in enumerate(modes):
+            null[:, band] = np.sum(first @ (n @ n.T) * first, axis=1)
+            cross[:, band] = np.sum(first @ (n @ a.T) * second, axis=1)
+            added[:, band] = np.sum(second @ (a @ a.T) * second, axis=1)
+        null += self.null.mean(0) - null.mean(0)
+        added += self.added.mean(0) - added.mean(0)
+        return PairedPowers(null, cross, added)
 
 
 class AmplitudeFit:
@@ -60,9 +83,10 @@ class AmplitudeFit:
     def __init__(self, paired: PairedPowers, fiducial: float) -> None:
         """`fiducial` is the amplitude of the fiducial skies, in deg²."""
         self._fiducial = fiducial
-        self._offset, self._slope = paired.null.mean(0), (paired.fiducial - paired.null).mean(0)
-        self._scatter = paired.null.std(0)
-        self._growth = np.maximum(paired.fiducial.std(0) - self._scatter, 0)
+        self._offset, self._slope = paired.null.mean(0), paired.added.mean(0)
+        self._variances = np.array(
+            [paired.null.var(0), 4 * paired.cross.var(0), paired.added.var(0)]
+        )
         draws = np.array([self._solve(paired.at(share)) for share in _SHARES])
         self._mean, self._sigma = draws.mean(1), draws.std(1)
         self._belts = np.maximum.accumulate(np.percentile(draws, _BELT_PERCENTILES, axis=1), 1)
@@ -77,11 +101,11 @@ class AmplitudeFit:
         return Amplitude(*(self._fiducial * share for share in shares))
 
     def _solve(self, powers: np.ndarray) -> np.ndarray:
-        share = np.zeros((len(powers), 1))
+        share, excess = np.zeros(len(powers)), powers - self._offset
         for _ in range(_ITERATIONS):
-            weights = self._slope / (self._scatter + share.clip(0) * self._growth) ** 2
-            fitted = np.sum(weights * (powers - self._offset), 1) / (weights @ self._slope)
-            share = (share + fitted[:, None]) / 2
+            weights = self._slope / (np.array([share**0, share, share**2]).T @ self._variances)
+            fitted = np.einsum("nb,nb->n", weights, excess) / (weights @ self._slope)
+            share = (share + fitted.clip(0)) / 2
         return fitted
 
 

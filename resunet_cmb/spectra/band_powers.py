@@ -10,10 +10,11 @@ from resunet_cmb.common.outputs import PathLike, write_csv, write_json
 from resunet_cmb.common.theory import PAPER_ALPHA_AMPLITUDE, Spectra
 from resunet_cmb.common.workers import ordered_map
 from resunet_cmb.estimators.interface import Estimator
-from resunet_cmb.spectra.amplitude import Amplitude, AmplitudeFit, PairedPowers
-from resunet_cmb.spectra.calibration import Calibration, calibrate, measure
+from resunet_cmb.spectra.amplitude import Amplitude, AmplitudeFit
+from resunet_cmb.spectra.calibration import Calibration, calibrate
 from resunet_cmb.spectra.gauges import COUNT, with_probes
 from resunet_cmb.spectra.goodness import Goodness, goodness, require_described, require_possible
+from resunet_cmb.spectra.pairs import measure
 from resunet_cmb.spectra.pseudo_spectra import Bands, Footprint, Products
 from resunet_cmb.survey.mosaic import Mosaic
 from resunet_cmb.survey.pieces import Piece
@@ -73,8 +74,8 @@ def measure_band_powers(
             break
         footprints = closer
     bands = calibration.bands
-    fitted = (bands.field == "alpha") & (bands.l_max <= _AMPLITUDE_LMAX)
-    paired = PairedPowers(*(part[..., fitted] for part in calibration.paired))
+    fitted = np.flatnonzero((bands.field == "alpha") & (bands.l_max <= _AMPLITUDE_LMAX))
+    paired = calibration.mixtures.of_bands(fitted)
     fit, found = AmplitudeFit(paired, calibration.alpha_amplitude), []
     for number, products in enumerate(data):
         name = f"map {number} of the batch" if mosaic.observation.is_batch else "the map"

@@ -11,8 +11,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft
 
+from resunet_cmb.common import fourier
 from resunet_cmb.common.flat_skies import Stream, sky_rng
 from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import EXCESS_ELL, LEAST_TRANSFER, Curve, Experiment
@@ -38,10 +38,11 @@ def read_gauges(
     """Σ w |B|² in each band, and Σ w |E|², from the estimate if it has B and else from Q and U."""
     b_weights, e_weight, deconvolve, wiener = _weights(patch.experiment, patch.grid, spectra)
     if "b" in estimate.fields:
-        e, b = fft.rfft2([estimate.unedged(name) * (estimate.edge * owned) for name in "eb"])
+        maps = np.array([estimate.unedged(name) for name in "eb"])
+        e, b = fourier.rfft2(maps * (estimate.edge * owned))
     else:
-        e, b = (modes * deconvolve for modes in pure_modes(patch)(qu))
-        e = e * wiener
+        modes = pure_modes(patch)(qu)
+        e, b = modes.e * deconvolve * wiener, modes.pure_b * deconvolve
     sums = [*np.tensordot(b_weights, abs(b) ** 2), np.vdot(e_weight, abs(e) ** 2)]
     return np.array(sums, float) * patch.grid.step**4 / patch.grid.area
 

@@ -15,10 +15,12 @@ from typing import NamedTuple
 import ducc0
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import fft, ndimage
+from scipy import ndimage
 
+from resunet_cmb.common import fourier
 from resunet_cmb.common.flat_skies import DISTORTIONS, Stream, sky_rng
 from resunet_cmb.common.geometry import cosine_ramp
+from resunet_cmb.common.geometry.correlation import SCALAR, correlation, spectrum_of
 from resunet_cmb.common.geometry.harmonics import degrees_and_orders, synthesis_at, transpose_at
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.theory import ELL, Spectra
@@ -29,6 +31,7 @@ _EDGES = (5, 10, 20, 35, 60, 100, 170, 250, 375, 500, 750, 1000, 1500, 2000, 300
 _TAU_LMAX = 1500
 _SPHERE_BELOW = 100
 _HANDOVER = (60, 140)  # simulated α is drawn on the sphere below this, and on each piece above
+_LEAKING_LMAX = 300  # shorter modes add nothing to the bands on the sphere
 _SOFT_EDGE = 3.0  # pixels
 _CELL = 4  # pixels on a side that share a place on the sphere
 _LOWEST_FLAT_MODE = 60  # of κ and τ, which are measured on each piece alone
@@ -75,6 +78,12 @@ class Bands(NamedTuple):
         own = self.field == name
         return [*self.l_min[own], self.l_max[own][-1]]
 
+    @property
+    def on_sphere(self) -> list[tuple[int, int]]:
+        """The ranges of ℓ behind α's first bands. The lowest starts at 0."""
+        ranges = pairwise([0, *self.edges("alpha")[1:]])
+        return [(low, high) for low, high in ranges if high <= self.sphere_lmax + 1]
+
     def mean_of(self, spectra: Spectra) -> np.ndarray:
         """Σ (2ℓ + 1) C_ℓ / Σ (2ℓ + 1) over each band."""
         return np.array(
@@ -96,16 +105,19 @@ class Products(NamedTuple):
         return self if other is None else Products(*map(np.add, self, other))
 
     def gram(self, bands: Bands) -> np.ndarray:
-        """Each pair of estimates' cross power in each band, with the uniform α taken out."""
+        """Each pair of estimates' cross power in each band."""
+        gram = self.flat.copy()
+        for band, modes in enumerate(self.long_alpha(bands)):
+            gram[..., band] = modes @ modes.T
+        return gram
+
+    def long_alpha(self, bands: Bands) -> list[np.ndarray]:
+        """The real modes of each band on the sphere, [estimate, mode], less the uniform α."""
         window, alm = self.harmonics[-1], self.harmonics[:-1]
         alm = alm - np.outer(alm[:, 0] / window[0], window)
         ell, m = degrees_and_orders(bands.sphere_lmax)
-        power = (alm[:, None] * alm.conj()).real * np.where(m > 0, 2, 1)
-        gram = self.flat.copy()
-        for band, (low, high) in enumerate(pairwise([0, *bands.edges("alpha")[1:]])):
-            if high <= bands.sphere_lmax + 1:
-                gram[..., band] = power[..., (low <= ell) & (ell < high)].sum(-1)
-        return gram
+        alm *= np.where(m > 0, math.sqrt(2), 1)
+        return [alm.compress((a <= ell) & (ell < b), 1).view(float) for a, b in bands.on_sphere]
 
 
 class Footprint:
@@ -116,9 +128,9 @@ class Footprint:
         self.area = float(np.sum(self.owned & self.patch.seen)) * self.patch.grid.step**2
         # For the gauges: a sharp cut would leak bright, long modes into faint, short ones.
         self.softly_owned = ndimage.gaussian_filter(self.owned.astype(np.float32), _SOFT_EDGE)
-        cells = self._cell_sums(piece.directions())
-        self._places = ducc0.healpix.vec2ang(cells.reshape(3, -1).T)
-        self._place_digest = hashlib.sha256(self._places.tobytes()).hexdigest()
+        cells = self.cell_sums(piece.directions())
+        self.places = ducc0.healpix.vec2ang(cells.reshape(3, -1).T)  # of the cells
+        self._place_digest = hashlib.sha256(self.places.tobytes()).hexdigest()
 
     def observed_by(self, experiment: Experiment) -> "Footprint":
         other = copy.copy(self)
@@ -141,7 +153,7 @@ class Footprint:
         parts = sky_rng(seed, Stream.LONG_MODES, number).standard_normal((2, len(ell)))
         white = np.where(m > 0, (parts[0] + 1j * parts[1]) / math.sqrt(2), parts[0])
         alm = white * np.sqrt(cl[ell] * long_share(ell))
-        values = synthesis_at(alm, _HANDOVER[1], self._places)
+        values = synthesis_at(alm, _HANDOVER[1], self.places)
         y, x = (np.arange(n) // _CELL for n in self.patch.grid.shape)
         return values.reshape(y[-1] + 1, x[-1] + 1)[np.ix_(y, x)].astype(np.float32)
 
@@ -153,7 +165,7 @@ class Footprint:
         for name in DISTORTIONS:
             stack = np.array([found[name] for found in maps])
             stack -= stack.sum((1, 2), keepdims=True) / max(weight.sum(), 1e-6) * weight
-            modes = fft.fft2(stack)
+            modes = fourier.fft2(stack)
             flat.append(grid.band_mean(grid.cross_power(modes[:, None], modes), bands.edges(name)))
         long_modes = [
             self._harmonics(m, bands.sphere_lmax) for m in (*(f["alpha"] for f in maps), weight)
@@ -163,10 +175,41 @@ class Footprint:
         )
 
     def _harmonics(self, maps: np.ndarray, lmax: int) -> np.ndarray:
-        return transpose_at(self._cell_sums(maps).ravel(), lmax, self._places)
+        return transpose_at(self.cell_sums(maps).ravel(), lmax, self.places)
 
     @staticmethod
-    def _cell_sums(maps: np.ndarray) -> np.ndarray:
+    def cell_sums(maps: np.ndarray) -> np.ndarray:
         for axis in (-2, -1):
             maps = np.add.reduceat(maps, np.arange(0, maps.shape[axis], _CELL), axis)
         return maps
+
+
+def expected_long_power(
+    cl: np.ndarray, footprints: Sequence[Footprint], windows: Sequence[np.ndarray], bands: Bands
+) -> np.ndarray:
+    """The mean of `gram` in the bands on the sphere, for a field with this spectrum.
+
+    With w the window, ξ the correlation function, and K that of a band's own ℓ, it is
+
+        Σ_ij w_i w_j K_ij (ξ_ij - 2 m_i + <m>),      m_i = Σ_j ξ_ij w_j / Σ w,
+
+    where the terms in m take out the field's mean under the window.
+    """
+    pairs = zip(footprints, windows, strict=True)
+    weight = np.concatenate([f.cell_sums(window * f.owned).ravel() for f, window in pairs])
+    places, cl = np.concatenate([f.places for f in footprints]), cl[: _LEAKING_LMAX + 1]
+    lmax = _LEAKING_LMAX + bands.sphere_lmax
+    ell, m = degrees_and_orders(lmax)
+    window = transpose_at(weight, lmax, places)
+    means = synthesis_at(window * np.pad(cl, (0, bands.sphere_lmax))[ell], lmax, places)
+    means /= weight.sum()
+    of_means = transpose_at(weight * (np.average(means, weights=weight) - 2 * means), lmax, places)
+    overlap, from_means = (
+        np.bincount(ell, (alm * window.conj()).real * np.where(m > 0, 2, 1))
+        for alm in (window, of_means)
+    )
+    theta, quadrature = ducc0.misc.GL_thetas(lmax + 1), ducc0.misc.GL_weights(lmax + 1, 1)
+    pair_density = correlation(overlap / (2 * np.arange(lmax + 1) + 1), theta, SCALAR)
+    weighted = correlation(cl, theta, SCALAR) * pair_density * quadrature
+    power = spectrum_of(weighted, theta, SCALAR, lmax) * (2 * np.arange(lmax + 1) + 1) + from_means
+    return np.array([power[low:high].sum() for low, high in bands.on_sphere])

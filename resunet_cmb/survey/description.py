@@ -15,17 +15,19 @@ correct for whatever small departure remains.
 """
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 
+from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import EXCESS_ELL, Curve, Experiment
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.estimators.plausibility import most_aliasing
+from resunet_cmb.estimators.pure_modes import Modes
 from resunet_cmb.survey.anisotropy import Anisotropy, Sectors
-from resunet_cmb.survey.pseudo_power import pseudo_power
+from resunet_cmb.survey.pseudo_power import Correlations, PseudoPower
 
 _SLOPES = (-1.5, -2.0, -2.5, -3.0, -4.0)
 _PIVOT, _LONGEST_MODE = 500.0, 30.0  # of the power law, which is flat on longer scales
@@ -114,31 +116,59 @@ class _Fit(NamedTuple):
     model: np.ndarray
 
 
+@lru_cache(maxsize=2)
+def _parts(experiment: Experiment, grid: Flat, spectra: Spectra) -> np.ndarray:
+    """EE, BB, the noise and each power law, as they are observed on the modes of `rfft2`."""
+    ell = grid.ell[grid.half]
+    of_sky, of_noise = (
+        kept(grid)[grid.half] ** 2 * (ell > 0)
+        for kept in (experiment.kept_of_sky, experiment.kept_of_noise)
+    )
+    beam = experiment.transfer(ell) ** 2 * of_sky
+    cmb = (np.interp(ell, ELL, cl) * beam for cl in (spectra.ee_lensed, spectra.bb_lensed))
+    laws = (_power_law(ell.astype(np.float32), slope) * of_sky for slope in _SLOPES)
+    return np.array([*cmb, experiment.noise_power(ell) * of_noise, *laws], np.float32)
+
+
+@lru_cache(maxsize=2)
+def _as_stated(experiment: Experiment, plane: Flat, spectra: Spectra, noise: float) -> Correlations:
+    """The CMB, and the noise with this factor on its power."""
+    ee, bb, white, *_ = _parts(experiment, plane, spectra)
+    return Correlations.of(ee + noise * white, bb + noise * white, plane)
+
+
 class _Model:
     """What each term adds to each band of one patch. Bands of E and of B are in one row."""
 
     def __init__(self, patch: Patch, spectra: Spectra) -> None:
-        self.power = power = pseudo_power(patch)
-        experiment, ell = patch.experiment, power.ell
-        kept = power.kept
-        beam = experiment.transfer(ell) ** 2 * kept
-        ee, bb = (np.interp(ell, ELL, cl) * beam for cl in (spectra.ee_lensed, spectra.bb_lensed))
-        noise = experiment.noise_power(ell) * power.unevenness * kept
+        self.power = power = PseudoPower(patch)
+        self._patch, self._spectra, experiment = patch, spectra, patch.experiment
         self.white = float(experiment.noise_power(np.array(_PIVOT))) * power.unevenness
-        laws = [_power_law(ell, slope) * kept for slope in _SLOPES]
-        pairs = [(ee, 0 * ee), (0 * bb, bb), *((cl, cl) for cl in (noise, *laws))]
-        on_modes = [power.expect(*pair) for pair in pairs]
-        self.sectors = Sectors(patch, np.sum(on_modes[:3], 0)[0], power.freedom_per_mode)
-        e, b, noise, *laws = (power.in_bands(part).ravel() for part in on_modes)
-        self.stated = e + b + noise + 1e-30
+        self.on_modes = power.expect(_as_stated(experiment, power.plane, spectra, power.unevenness))
+        self.sectors = Sectors(patch, self.on_modes, power.freedom_per_mode)
+        self.stated = power.in_bands(self.on_modes).ravel() + 1e-30
+        ee, bb, *both = power.in_bands(_parts(experiment, patch.grid, spectra))
+        untapered = np.array([np.append(ee, 0 * ee), np.append(0 * bb, bb), *np.tile(both, 2)])
         # A unit of each power law doubles the band in which it shows most.
-        self.units = np.array([1 / np.max(law / self.stated, initial=1e-30) for law in laws])
+        self.units = 1 / np.max(untapered[3:] / self.stated, axis=1, initial=1e-30)
+        self._rough = self._as_templates(untapered)
+        self._sky_b_error = _SKY_B_ERROR * untapered[1]
+
+    @cached_property
+    def templates(self) -> np.ndarray:
+        """[slope, term, band], through the taper. Only a map that is not as stated needs them."""
+        power = self.power
+        ee, bb, *both = _parts(self._patch.experiment, power.plane, self._spectra)
+        pairs = [(ee, 0 * ee), (0 * bb, bb), *zip(both, both, strict=True)]
+        expected = (power.expect(Correlations.of(*pair, power.plane)) for pair in pairs)
+        return self._as_templates(np.array([power.in_bands(part).ravel() for part in expected]))
+
+    def _as_templates(self, parts: np.ndarray) -> np.ndarray:
+        e, b, noise = parts[:3]
         # The power law's E is taken to leak nowhere. Where it matters, B has as much of its own.
-        in_e = np.repeat([1, 0], len(power.modes))
-        self.templates = np.array(
-            [[e + b, b, noise, law, law * in_e] for law in np.array(laws) * self.units[:, None]]
-        )
-        self._sky_b_error = _SKY_B_ERROR * b
+        in_e = np.repeat([1, 0], len(self.power.modes))
+        laws, noise = parts[3:] * self.units[:, None], noise * self.power.unevenness
+        return np.array([[e + b, b, noise, law, law * in_e] for law in laws])
 
     def variance(self, model: np.ndarray, maps: int) -> np.ndarray:
         chance = 2 / (np.tile(self.power.modes, 2) * maps)
@@ -147,9 +177,9 @@ class _Model:
     @lru_cache(maxsize=8)  # noqa: B019
     def tests(self, maps: int) -> np.ndarray:
         """Rows that give the deviations by which the bands ask for more of each term."""
-        loose = self.templates[0] * _TRUSTED_TO[:, None]
+        loose = self._rough[0] * _TRUSTED_TO[:, None]
         covariance = np.diag(self.variance(self.stated, maps)) + loose.T @ loose
-        terms = np.array([*self.templates[0, [_CMB, _NOISE]], *self.templates[:, _EXCESS]])
+        terms = np.array([*self._rough[0, [_CMB, _NOISE]], *self._rough[:, _EXCESS]])
         scaled = covariance / np.outer(self.stated, self.stated)
         rows = np.linalg.solve(scaled, (terms / self.stated).T).T / self.stated
         return rows / np.sqrt(np.maximum((rows * terms).sum(1, keepdims=True), 1e-30))
@@ -183,11 +213,11 @@ _model = lru_cache(maxsize=4)(_Model)
 
 
 def describe(
-    maps: list[np.ndarray], patch: Patch, spectra: Spectra, *, noise_is_stated: bool = True
+    maps: list[Modes], patch: Patch, spectra: Spectra, *, noise_is_stated: bool = True
 ) -> Description:
-    """Fit the mean power of maps of Q and U in µK, [y, x, 2], that were observed alike."""
+    """Fit the mean power of maps in µK that were observed alike."""
     model, count = _model(patch, spectra), len(maps)
-    on_modes = np.mean([model.power.measure(qu) for qu in maps], axis=0)
+    on_modes = reduce(np.add, map(model.power.measure, maps)) / count
     measured = model.power.in_bands(on_modes).ravel()
     fitted, found = model.stated, {}
     departures = model.tests(count) @ (measured - model.stated)
@@ -215,9 +245,18 @@ def describe(
         sigma=sigma.reshape(2, -1),
         stated=model.stated.reshape(2, -1),
         fitted=fitted.reshape(2, -1),
-        anisotropy=model.sectors.worst(on_modes[0], count),
+        anisotropy=model.sectors.worst(on_modes, count),
         **found,
     )
+
+
+def surprise(maps: list[Modes], patch: Patch, spectra: Spectra) -> float:
+    """Σ (d/m + ln m) over the modes of B, for powers d where the patch's experiment expects m."""
+    model = _model(patch, spectra)
+    measured = np.mean([model.power.measure(modes)[1] for modes in maps], axis=0)
+    expected = model.on_modes[1] + _BAND_ERROR * model.white + 1e-30
+    used = patch.grid.ell[patch.grid.half] > _SHAPE_FROM
+    return float(np.sum((measured / expected + np.log(expected))[used]))
 
 
 def _demanded(

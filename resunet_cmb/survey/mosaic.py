@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.notices import note
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.common.workers import ordered_map
@@ -14,7 +15,8 @@ from resunet_cmb.estimators.plausibility import (
     require_levels,
     require_polarization,
 )
-from resunet_cmb.survey.description import Description, describe, summary
+from resunet_cmb.estimators.pure_modes import Modes, pure_modes
+from resunet_cmb.survey.description import Description, describe, summary, surprise
 from resunet_cmb.survey.observation import Observation
 from resunet_cmb.survey.pieces import CHECKED_MAPS, Piece, lay_out
 
@@ -33,6 +35,8 @@ class Mosaic:
         self._lay_out(observation)
         if observation.ivar is not None or not observation.noise_is_stated:
             self._take_noise_from_the_map()
+        if observation.experiment.sky_pattern and not observation.experiment.noise_pattern:
+            self._see_whether_noise_is_filtered()
         _require_alike(observation)
         self.central = self._first_described()
 
@@ -110,20 +114,21 @@ class Mosaic:
                 return piece
         raise ValueError(self.left_out[min(self.left_out)])
 
-    def _maps(self, piece: Piece) -> list[np.ndarray]:
-        return [piece.cut(n) for n in range(min(self.observation.count, CHECKED_MAPS))]
+    def _maps(self, piece: Piece) -> list[Modes]:
+        numbers = range(min(self.observation.count, CHECKED_MAPS))
+        return [pure_modes(piece.patch)(piece.cut(number)) for number in numbers]
 
     def _describe(self, piece: Piece) -> tuple[Description, Patch]:
         """Stop at a wrong unit, sign or noise, which a fit would otherwise explain away."""
         maps, patch = self._maps(piece), piece.patch
-        measured = [measure_power(qu, patch, self.spectra) for qu in maps]
+        measured = [measure_power(modes, patch, self.spectra) for modes in maps]
         for power in measured:
             require_polarization(power)
         description = describe(maps, patch, self.spectra)
         experiment = description.with_excess(patch.experiment)
         if experiment != patch.experiment:
             patch = replace(patch, experiment=experiment)
-            measured = [measure_power(qu, patch, self.spectra) for qu in maps]
+            measured = [measure_power(modes, patch, self.spectra) for modes in maps]
         for power in measured:
             require_levels(power, patch)
         if description.anisotropy and description.anisotropy.ratio > 1:
@@ -152,6 +157,20 @@ class Mosaic:
         instead = f", in place of {observation.experiment.noise:g}" if stated else ""
         noise = self.observation.experiment.noise
         note(f"The map shows a noise of {noise:.3g} µK-arcmin{where}. Took that{instead}.")
+
+    def _see_whether_noise_is_filtered(self) -> None:
+        """A map-maker's filter takes the noise's modes with the sky's. A beam does not."""
+        observation, (piece,) = self.observation, self._kept.values()
+        maps, patch = self._maps(piece), piece.patch
+        filtered = replace(patch, experiment=_with_filtered_noise(patch.experiment))
+        if surprise(maps, filtered, self.spectra) < surprise(maps, patch, self.spectra):
+            experiment = _with_filtered_noise(observation.experiment)
+            self._lay_out(replace(observation, experiment=experiment))
+            note("The map's noise depends on direction as `transfer_2d` does. Allowed for that.")
+
+
+def _with_filtered_noise(experiment: Experiment) -> Experiment:
+    return replace(experiment, noise_pattern=experiment.sky_pattern)
 
 
 def _is_usable(piece: Piece) -> bool:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from resunet_cmb.common.directional import Pattern, Stripes
 from resunet_cmb.common.geometry import PAPER_PIXEL, Flat, Healpix, WcsImage
-from resunet_cmb.common.instrument import Curve, Experiment, Stripes, gaussian_beam, white_level
+from resunet_cmb.common.instrument import Curve, Experiment, gaussian_beam, white_level
 from resunet_cmb.common.io.curves import CurveSource, read_beams, read_noise_spectrum, read_transfer
 from resunet_cmb.common.io.maps import Columns, read_polarization
 from resunet_cmb.common.io.ordering import require_true_ordering
-from resunet_cmb.common.io.weights import read_ivar, read_mask
+from resunet_cmb.common.io.weights import read_fourier_plane, read_ivar, read_mask
 from resunet_cmb.common.notices import note
 from resunet_cmb.common.skymap import SkyMap
 from resunet_cmb.common.units import is_number, microkelvin_per, number_in
@@ -114,6 +115,8 @@ def observe(
     noise_spectrum: CurveSource | None = None,
     transfer: CurveSource | None = None,
     stripes: Sequence[float] | None = None,
+    transfer_2d: Any = None,
+    noise_2d: Any = None,
     pixel_window: bool = False,
     lmin: float | None = None,
     lmax: float | None = None,
@@ -128,11 +131,18 @@ def observe(
     if noise is None and beam is None:
         raise ValueError("Give `beam`, the FWHM in arcmin, or the `noise` of a paper's experiment.")
     noise_curve = None if noise_spectrum is None else read_noise_spectrum(noise_spectrum)
+    sky_pattern = _pattern(transfer_2d, sky, "transfer_2d")
+    if noise_pattern := _pattern(noise_2d, sky, "noise_2d"):
+        if noise_curve:
+            raise ValueError("Give `noise_spectrum` or `noise_2d`, not both.")
+        noise_curve = Curve.of(noise_pattern.ell, noise_pattern.typical)
     is_stated = noise is not None or noise_curve is not None
     if noise is None:
         noise = _GUESSED_NOISE if noise_curve is None else _level(noise_curve)
     noise = number_in("uK arcmin", noise, "noise")
     tables = [] if transfer is None else [read_transfer(transfer)]
+    if sky_pattern:
+        tables.append(Curve.of(sky_pattern.ell, np.sqrt(sky_pattern.typical)))
     if beam is None or is_number(beam):
         width = None if beam is None else number_in("arcmin", beam, "beam")
         experiment = nominal = Experiment.of(noise, width)
@@ -147,6 +157,7 @@ def observe(
         _require_level(noise_curve, noise)
         experiment = replace(experiment, noise_curve=noise_curve)
     experiment = replace(experiment, lmin=float(lmin), lmax=float(lmax), stripes=_stripes(stripes))
+    experiment = replace(experiment, sky_pattern=sky_pattern, noise_pattern=noise_pattern)
     return Observation(sky, experiment, nominal, periodic, pixel_window, noise_is_stated=is_stated)
 
 
@@ -209,6 +220,18 @@ def _stripes(cuts: Sequence[float] | None) -> Stripes | None:
             f"|ℓy| were removed, not {cuts!r}."
         )
     return Stripes(*map(float, cuts)) if any(cuts) else None
+
+
+def _pattern(table: Any, sky: SkyMap, option: str) -> Pattern | None:
+    if table is None:
+        return None
+    if isinstance(sky.geometry, Healpix):
+        raise ValueError(f"`{option}` lies on an image's Fourier grid. For HEALPix give `stripes`.")
+    values = read_fourier_plane(table, sky.geometry.shape, option)
+    is_filter = option == "transfer_2d"
+    return Pattern.of(
+        values**2 if is_filter else values, sky.geometry.pixel_sides, is_filter=is_filter
+    )
 
 
 def _level(noise_curve: Curve) -> float:

@@ -3,20 +3,24 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy import ndimage
 
-from resunet_cmb.common.geometry import Flat, Healpix, filter_maps, unit_vectors
+from resunet_cmb.common.directional import Steps
+from resunet_cmb.common.flat_skies import Sky
+from resunet_cmb.common.geometry import ARCMIN, Flat, Geometry, Healpix, filter_maps, unit_vectors
+from resunet_cmb.common.geometry.tangent import from_plane, spin_onto_plane
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.notices import note
 from resunet_cmb.common.operators import remap
+from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.interface import Estimate, Patch
 from resunet_cmb.survey.observation import LEAST_OCTAVE, Observation
 from resunet_cmb.survey.resampling import Resampler
-from resunet_cmb.survey.tiling import Tile, cover, from_plane
+from resunet_cmb.survey.tiling import Tile, cover
 
 CHECKED_MAPS = 4  # of a batch, which are cut twice: to be described, and to be reconstructed
 _LARGEST_WHOLE = 512  # pixels on a side
@@ -98,6 +102,9 @@ class Whole:
             depth = depth * observation.ivar / np.median(observation.ivar[observation.seen])
         depth = np.where(depth > _SHALLOWEST, depth, 0).reshape(shape)[self._mirror]
         experiment = _with_pixel_window(observation, 1.0)
+        if experiment.is_directional:
+            step = observation.working_pixel * ARCMIN
+            experiment = experiment.along(((y_step * step, 0), (0, x_step * step)))
         self.patch = _patch(experiment, depth, observation.working_pixel, observation.periodic)
 
     def cut(self, number: int) -> np.ndarray:
@@ -136,7 +143,7 @@ class Projected:
         """`spacing` is the side of the map's pixels over that of the tile's."""
         self._observation, self._tile, geometry = observation, tile, observation.sky.geometry
         grid = Flat(tile.shape, observation.working_pixel)
-        self._inside = tuple(slice(_BORDER, _BORDER + side) for side in tile.shape)
+        self._inside = _inside(tile.shape)
         self.owned = tile.owned
         self._cuts: dict[int, np.ndarray] = {}
         # Pixels just outside the tile keep its rim free of the fit's edge effects.
@@ -156,7 +163,7 @@ class Projected:
             variance = variance[used]
         self._index, self._points = index[used], points[used].astype(np.float32)
         self._on_tile = np.flatnonzero((from_middle[used] < reach - _BORDER / 2).all(1))
-        spin = tile.spin(latitude[used], longitude[used], vectors[:, used])
+        spin = spin_onto_plane(tile.axes, vectors[:, used], longitude[used])
         self._spin = (geometry.basis_sign * spin).astype(np.complex64)
         depth = np.zeros(tile.shape, np.float32)
         if used.any():
@@ -164,10 +171,9 @@ class Projected:
             inside = self._points + _BORDER
             self._resampler = Resampler(bordered, inside, areas, experiment, spacing)
             depth = self._resampler.depth(variance)[self._inside]
-        if experiment.stripes and used.any():
-            rows = latitude if isinstance(geometry, Healpix) else index // geometry.shape[-1]
-            angle = _angle_of_rows(self._points, rows[used])
-            experiment = replace(experiment, stripes=replace(experiment.stripes, angle=angle))
+        if experiment.is_directional and used.any():
+            places = _places_on_map(geometry, self._index, tile)
+            experiment = experiment.along(_steps(self._points * grid.step, places))
         self.patch = _patch(experiment, depth, grid.pixel, periodic=False)
 
     def cut(self, number: int) -> np.ndarray:
@@ -216,6 +222,30 @@ class Projected:
         return from_plane(y, x)
 
 
+def simulate_as_cut(patch: Patch, spectra: Spectra, seed: int, index: int, **options: Any) -> Sky:
+    """A sky that went through the data's steps: `lmin` is applied to what the gaps leave of it.
+
+    `lmax` is not, since it is so far from the longest modes that the order makes no difference.
+    """
+    if patch.periodic or not patch.experiment.lmin:
+        return patch.simulate(spectra, seed, index, **options)
+    unfiltered = replace(patch, experiment=replace(patch.experiment, lmin=0.0))
+    sky = unfiltered.simulate(spectra, seed, index, **options)
+    seen = (sky.q + 1j * sky.u)[patch.seen]
+    on_grid = _own_resampler(patch).to_grid(seen)[_inside(patch.grid.shape)]
+    return sky._replace(q=on_grid.real, u=on_grid.imag)
+
+
+@lru_cache(maxsize=2)
+def _own_resampler(patch: Patch) -> Resampler:
+    points = np.argwhere(patch.seen).astype(np.float32) + _BORDER
+    return Resampler(patch.grid.bordered(_BORDER), points, np.ones(len(points)), patch.experiment)
+
+
+def _inside(shape: tuple[int, int]) -> tuple[slice, ...]:
+    return tuple(slice(_BORDER, _BORDER + side) for side in shape)
+
+
 def _patch(experiment: Experiment, depth: np.ndarray, pixel: float, periodic: bool) -> Patch:
     """The filters take a level near the patch's deepest, from few enough levels to share them."""
     grid = Flat((depth.shape[0], depth.shape[1]), pixel)
@@ -228,10 +258,23 @@ def _patch(experiment: Experiment, depth: np.ndarray, pixel: float, periodic: bo
     return Patch(experiment.with_noise_times(level**-0.5), grid, periodic, None if even else depth)
 
 
-def _angle_of_rows(points: np.ndarray, rows: np.ndarray) -> float:
-    """The mean direction of the map's rows on a tile, in radians from x. Points are (y, x)."""
-    (along_y, along_x), *_ = np.linalg.lstsq(points - points.mean(0), rows - rows.mean())
-    return round(math.atan2(-along_x, along_y), 2)
+def _places_on_map(geometry: Geometry, index: np.ndarray, tile: Tile) -> np.ndarray:
+    """Each pixel's (row, column), counted on from the tile's. On HEALPix, its two angles."""
+    if not isinstance(geometry, Healpix):
+        rows, columns = np.divmod(index, geometry.shape[1])
+        if np.ptp(columns) > geometry.shape[1] / 2 > np.count_nonzero(np.bincount(columns)):
+            columns = (columns + geometry.shape[1] // 2) % geometry.shape[1]  # across the seam
+        return np.stack([rows, columns], axis=-1)
+    latitude, longitude = geometry.angles(index)
+    middle = complex(*tile.axes[0, :2])
+    return np.stack([latitude, np.angle(np.exp(1j * longitude) * middle.conjugate())], axis=-1)
+
+
+def _steps(points: np.ndarray, places: np.ndarray) -> Steps:
+    """How the points on a tile move, on average, with each of their places on the map."""
+    steps, *_ = np.linalg.lstsq(places - places.mean(0), points - points.mean(0))
+    (yy, yx), (xy, xx) = steps.tolist()
+    return (yy, yx), (xy, xx)
 
 
 def _with_pixel_window(observation: Observation, area: float) -> Experiment:

@@ -47,7 +47,7 @@ class Resampler:
         self._coarse_modes = np.ix_(*(fft.fftfreq(n, 1 / n).astype(int) for n in grid.shape))
         coverage = self._to_modes(self.areas, self._fine)
         self._coverage_modes = coverage[self._coarse_modes]
-        self._coverage = fft.ifft2(coverage, norm="forward").real
+        self._coverage = fft.ifft2(coverage, norm="forward").real.copy()
         self._band = (experiment.band(grid.ell) * grid.resolved).astype(np.float32)
         ell = np.maximum(grid.ell, _LONGEST_MODE)
         spectrum = Spectra.of().ee_lensed
@@ -90,11 +90,21 @@ class Resampler:
 
     def _through_points(self, modes: np.ndarray) -> np.ndarray:
         """Sample at the points and transform back. On a grid twice as fine that is a product."""
-        padded = np.zeros(self._fine, np.complex64)
-        padded[self._coarse_modes] = modes
-        seen = fft.ifft2(padded, norm="forward", overwrite_x=True)
+        rows, columns = (index.ravel() for index in self._coarse_modes)
+        # Half of the fine grid's columns of modes are zero, and need no transform along y.
+        narrow = np.zeros((self._fine[0], len(columns)), np.complex64)
+        narrow[rows] = modes
+        seen = np.zeros(self._fine, np.complex64)
+        middle = (len(columns) + 1) // 2
+        halves = np.s_[:, :middle], np.s_[:, middle - len(columns) :]
+        for half in halves:
+            ducc0.fft.c2c(narrow[half], (0,), forward=False, out=seen[half])
+        ducc0.fft.c2c(seen, (1,), forward=False, out=seen)
         seen *= self._coverage
-        return fft.fft2(seen, norm="forward", overwrite_x=True)[self._coarse_modes]
+        ducc0.fft.c2c(seen, (1,), inorm=2, out=seen)
+        for half in halves:
+            ducc0.fft.c2c(seen[half], (0,), inorm=2, out=narrow[half])
+        return narrow[rows]
 
     def _to_modes(self, values: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
         modes = ducc0.nufft.nu2u(

@@ -1,9 +1,4 @@
-"""Covering a map with overlapping tangent tiles.
-
-A tile is a stereographic projection. That is conformal, so it shears nothing and makes no B.
-A point at an angle θ from its middle lies 2 tan(θ/2) from it, where lengths grow by
-2 / (1 + cos θ).
-"""
+"""Covering a map with overlapping tiles, each on a plane that touches the sphere."""
 
 import math
 from dataclasses import dataclass
@@ -12,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from resunet_cmb.common.geometry import ARCMIN, Geometry, cosine_ramp, unit_vectors
+from resunet_cmb.common.geometry.tangent import angles_of, axes_at, from_plane, onto_plane
 
 LARGEST_CELL = 400  # pixels: 15.6°, over which the scale changes by 1%
 _MARGIN = 24  # pixels by which a tile reaches into its neighbour's cell
@@ -33,16 +29,9 @@ class Tile:
 
     def project(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return y and x, in pixels from the first one, and the factor by which lengths grow."""
-        height, x, y = self.axes @ vectors
-        scale = 2 / (1 + height)
+        y, x, scale = onto_plane(self.axes, vectors)
         ny, nx = self.shape
-        return y * scale * self.radius + (ny - 1) / 2, x * scale * self.radius + (nx - 1) / 2, scale
-
-    def spin(self, latitude: np.ndarray, longitude: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        """The factor exp(2iγ) that carries Q + iU onto the tile, with γ from its x to south."""
-        south = self.axes @ unit_vectors(latitude - np.pi / 2, longitude)
-        height, x, y = self.axes @ vectors
-        return (south[1] + 1j * south[2] - (x + 1j * y) * south[0] / (1 + height)) ** 2
+        return y * self.radius + (ny - 1) / 2, x * self.radius + (nx - 1) / 2, scale
 
     def directions(self) -> np.ndarray:
         """The unit vector of each pixel, [3, y, x]."""
@@ -53,7 +42,7 @@ class Tile:
 
     def owned(self) -> np.ndarray:
         """Which pixels lie in the cell. Every point of the map lies in one cell only."""
-        latitude, longitude = _angles(np.tensordot(self.frame, self.directions(), 1))
+        latitude, longitude = angles_of(np.tensordot(self.frame, self.directions(), 1))
         bottom, top, left, right = self.cell
         return (bottom <= latitude) & (latitude < top) & (left <= longitude) & (longitude < right)
 
@@ -66,12 +55,6 @@ class Tile:
         return (along_y + _LEAST_BLEND) * (along_x + _LEAST_BLEND)
 
 
-def from_plane(y: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Undo the stereographic projection about the first axis. y and x are in radians."""
-    shrink = 1 / (1 + (x * x + y * y) / 4)
-    return np.array([2 * shrink - 1, x * shrink, y * shrink])
-
-
 def cover(geometry: Geometry, seen: np.ndarray, pixel: float) -> list[Tile]:
     """Lay rows of equal tiles over the pixels with these numbers, which may be a sample of them.
 
@@ -82,8 +65,8 @@ def cover(geometry: Geometry, seen: np.ndarray, pixel: float) -> list[Tile]:
     vectors = vectors[:, np.isfinite(vectors).all(0)]
     mean = vectors.mean(1)
     # A map that circles the sky has no middle to put on the equator.
-    frame = _axes(*_angles(mean)) if np.linalg.norm(mean) > _CENTRED else np.eye(3)
-    latitude, longitude = _angles(frame @ vectors)
+    frame = axes_at(*angles_of(mean)) if np.linalg.norm(mean) > _CENTRED else np.eye(3)
+    latitude, longitude = angles_of(frame @ vectors)
     size = LARGEST_CELL / radius
     rows = _split(latitude, size)
     found, reach = [], np.zeros(2)
@@ -95,7 +78,7 @@ def cover(geometry: Geometry, seen: np.ndarray, pixel: float) -> list[Tile]:
         for left, right, middle in columns:
             inside = in_row[(left <= longitude[in_row]) & (longitude[in_row] < right)]
             if inside.size:
-                place = _axes(row_middle, middle) @ frame, radius, frame
+                place = axes_at(row_middle, middle) @ frame, radius, frame
                 found.append((*place, (bottom, top, left, right)))
                 y, x, _ = Tile(*found[-1]).project(vectors[:, inside])
                 reach = np.maximum(reach, [abs(y).max(), abs(x).max()])
@@ -110,16 +93,3 @@ def _split(values: np.ndarray, size: float) -> list[tuple[float, float, float]]:
     edges = np.linspace(values.min(), values.max(), count + 1)
     bounds = pairwise([-np.inf, *edges[1:-1], np.inf])
     return [(*pair, (a + b) / 2) for pair, (a, b) in zip(bounds, pairwise(edges), strict=True)]
-
-
-def _angles(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    x, y, z = vectors
-    return np.arctan2(z, np.hypot(x, y)), np.arctan2(y, x)
-
-
-def _axes(latitude: np.ndarray | float, longitude: np.ndarray | float) -> np.ndarray:
-    """A direction, and east and north there."""
-    return unit_vectors(
-        np.array([latitude, 0, latitude + np.pi / 2]),
-        np.array([longitude, longitude + np.pi / 2, longitude]),
-    ).T

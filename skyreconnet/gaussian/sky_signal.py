@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 
 from resunet_cmb.common.geometry import Healpix
+from resunet_cmb.common.geometry.correlation import MINUS, PLUS, SCALAR, correlation
 from resunet_cmb.common.geometry.harmonics import harmonics
-from skyreconnet.gaussian.correlation import MINUS, PLUS, SCALAR, correlation
 
 
 class SkySignal:

@@ -12,8 +12,15 @@ import ducc0
 import numpy as np
 
 from resunet_cmb.common.geometry import Healpix
+from resunet_cmb.common.geometry.correlation import (
+    CROSS,
+    MINUS,
+    PLUS,
+    SCALAR,
+    correlation,
+    spectrum_of,
+)
 from resunet_cmb.common.geometry.harmonics import harmonics
-from skyreconnet.gaussian.correlation import CROSS, MINUS, PLUS, SCALAR, correlation, spectrum_of
 from skyreconnet.gaussian.deconvolution import SmoothBands, taper
 
 _SMOOTH_TT = 14  # Δℓ of the bands of TT alone, at low ℓ

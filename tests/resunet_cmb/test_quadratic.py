@@ -107,7 +107,7 @@ def test_ee_lowers_the_noise_of_kappa_and_leaves_its_response():
 def test_no_e_leaks_into_pure_b_under_a_mask():
     sky = Simulator(Experiment.of(0)).sky(0, scale=dict.fromkeys(DISTORTIONS, 0))
     seen = np.hypot(*(np.indices(GRID.shape) - 50)) > 7
-    _, b = pure_modes(Patch(ONE, depth=seen.astype(float)))(sky.qu * seen[..., None])
+    b = pure_modes(Patch(ONE, depth=seen.astype(float)))(sky.qu * seen[..., None]).pure_b
     leak = mean_power(np.fft.irfft2(b)[None], (100, 1000, 3000))
     assert np.all(leak < 0.01 * band_means(Spectra.of().bb_lensed, (100, 1000, 3000)))
 

@@ -2,16 +2,19 @@
 
 import numpy as np
 import pytest
+from pixell import enmap
 
 import resunet_cmb
 from pipelines.pictures import draw_fields
+from resunet_cmb.common.directional import Pattern, Stripes
 from resunet_cmb.common.geometry import ARCMIN, Flat
-from resunet_cmb.common.instrument import Experiment, Stripes
+from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.notices import Note
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.interface import Patch
+from resunet_cmb.estimators.pure_modes import pure_modes
 from resunet_cmb.estimators.quadratic.forecasts import forecast
-from resunet_cmb.survey.pseudo_power import PseudoPower
+from resunet_cmb.survey.pseudo_power import Correlations, PseudoPower
 from tests.helpers import GRID, band_means, correlation, mean_power, relative_difference
 
 BOX, SIDE = Flat((192, 192)), 128
@@ -67,8 +70,10 @@ def test_expected_pseudo_power_is_the_mean_of_gaussian_skies(periodic):
     for seed in range(150):
         e, b = np.fft.fft2(np.random.default_rng(seed).normal(size=(2, *box.shape))) / box.step
         sky = np.fft.ifft2((e * ee(box.ell) ** 0.5 + 1j * b * bb(box.ell) ** 0.5) * box.spin)
-        measured.append(power.in_bands(power.measure(np.stack([sky.real, sky.imag], -1)[:96, :96])))
-    expected = power.in_bands(power.expect(ee(power.ell), bb(power.ell)))
+        modes = pure_modes(patch)(np.stack([sky.real, sky.imag], -1)[:96, :96])
+        measured.append(power.in_bands(power.measure(modes)))
+    ell = power.plane.ell[power.plane.half]
+    expected = power.in_bands(power.expect(Correlations.of(ee(ell), bb(ell), power.plane)))
     error = np.std(measured, axis=0) / 150**0.5
     assert np.all(abs(np.mean(measured, axis=0) - expected) < 4 * error + 0.03 * expected)
 
@@ -141,6 +146,102 @@ def test_stripes_remove_their_area_of_the_fourier_plane(angle):
     grid = Flat((100, 140))
     lost = 1 - Stripes(90, 0, angle).kept(grid)[grid.ell < 3000] ** 2
     assert lost.mean() == pytest.approx(2 * 90 * 6000 / (np.pi * 3000**2), rel=0.02)
+
+
+def test_a_table_of_stripes_is_the_same_filter_on_a_turned_grid():
+    pixels, grid, step = Flat((900, 1200), 2.0), Flat((100, 140)), 2.0 * ARCMIN
+    pattern = Pattern.of(abs(pixels.wavevector[1]) > 90, (step, step), is_filter=True)
+    cosine, sine = step * np.cos(0.4), step * np.sin(0.4)
+    steps = (cosine, -sine), (sine, cosine)
+    table, cut = pattern.along(steps).amplitude(grid), Stripes(90, 0).along(steps).kept(grid)
+    used = (grid.ell > 150) & (grid.ell < 3000)
+    assert abs(table**2 - cut**2)[used].max() < 0.25
+    assert np.mean(1 - table[used] ** 2) == pytest.approx(np.mean(1 - cut[used] ** 2), rel=0.05)
+
+
+def elliptical_beam(grid):
+    ly, lx = grid.wavevector
+    return np.exp(-(((lx + ly) / 4500) ** 2))
+
+
+def striped_noise(grid):
+    """Ten times the power of 1 µK-arcmin, near one slanted line of the Fourier plane."""
+    ly, lx = grid.wavevector
+    return 2 * ARCMIN**2 * (1 + 9 * np.exp(-(((lx + 0.5 * ly) / 300) ** 2)))
+
+
+def observed_through(transfer, noise):
+    return lambda sky, seed: (
+        np.fft.ifft2(np.fft.fft2(sky) * transfer) + gaussian_field(noise, 100 + seed)
+    )
+
+
+def test_lensing_keeps_its_amplitude_through_any_filter_and_noise_that_are_stated():
+    def amplitude(transfer=1, noise=2 * ARCMIN**2, **options):
+        q, u = skies(12, observed_through(transfer, noise), noise=0.0)
+        maps = resunet_cmb.reconstruct(q, u, beam=1.4, **options)
+        assert maps.descriptions[0].efficiency == 1
+        return lensing_amplitude(maps.spectra(simulations=33))
+
+    clean = amplitude()
+    beam = amplitude(elliptical_beam(BOX), transfer_2d=elliptical_beam(GRID))
+    assert beam == pytest.approx(clean, abs=0.05)
+    stripes = amplitude(noise=striped_noise(BOX), noise_2d=striped_noise(GRID))
+    assert stripes == pytest.approx(clean, abs=0.06)
+
+
+@pytest.mark.parametrize("noise_too", [False, True])
+def test_the_map_shows_whether_a_filter_took_its_noise_too(noise_too, recwarn):
+    kept = abs(BOX.wavevector[1]) > 200
+    q, u = skies(1, observed_through(kept, 2 * ARCMIN**2 * kept**noise_too), noise=0.0)
+    resunet_cmb.quadratic_estimate(q, u, 1.0, transfer_2d=abs(GRID.wavevector[1]) > 200)
+    assert any("noise depends on direction" in str(w.message) for w in recwarn) == noise_too
+
+
+@pytest.mark.parametrize("pixel", [2.34375, 2.345])  # whole, and on a tile
+def test_a_table_follows_the_axes_of_a_mirrored_image(pixel):
+    q, u = skies(1, observed_through(1, striped_noise(BOX)), noise=0.0)
+    wcs = enmap.geometry((0, 0), pixel * ARCMIN, q.shape, proj="tan")[1]
+    image = enmap.enmap(-np.array([q, u])[..., ::-1], wcs)
+    options = {"beam": 1.4} | ({"lmax": 4000} if pixel != 2.34375 else {})
+    mirrored = np.roll(striped_noise(GRID)[:, ::-1], 1, axis=1)
+    maps = resunet_cmb.quadratic_estimate(image, noise_2d=mirrored, **options)
+    assert maps.descriptions[0].noise_factor == 1
+    for wrong in ({"noise_2d": striped_noise(GRID)}, {}):
+        with pytest.raises(ValueError, match=r"depends on direction.*B power.*`noise_2d`"):
+            resunet_cmb.quadratic_estimate(image, **wrong, **options)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (np.ones((128, 65)), "one array of the map's shape"),
+        (-np.ones((128, 128)), "0 or more"),
+        (np.ones((128, 128), complex), "real numbers"),
+    ],
+)
+def test_a_table_of_modes_must_fit_the_map(table, message):
+    with pytest.raises(ValueError, match=message):
+        resunet_cmb.quadratic_estimate(*skies(1), 1.0, transfer_2d=table)
+
+
+def test_the_longest_modes_of_a_large_map_do_not_spoil_the_rest():
+    def error(side, count):
+        sky = resunet_cmb.simulate(0.2, shape=side, count=count)
+        kappa = resunet_cmb.reconstruct(sky.q, sky.u, 0.2).kappa
+        return (kappa - sky.kappa)[:, 20:-20, 20:-20].std()
+
+    assert error(448, 2) < 1.03 * error(128, 8)
+
+
+def test_small_holes_cost_the_quadratic_estimator_next_to_nothing():
+    sky, seen = resunet_cmb.simulate(1.0, count=6, rotation=0.03), np.ones(GRID.shape, bool)
+    for y, x in np.random.default_rng(0).uniform(8, 120, (25, 2)):
+        seen &= np.hypot(*(np.indices(GRID.shape) - [[[y]], [[x]]])) > 2
+    whole, holed = (resunet_cmb.quadratic_estimate(sky.q, sky.u, 1.0, mask=m) for m in (None, seen))
+    assert np.array_equal(holed.window, whole.window * seen)
+    for name in ("alpha", "kappa"):
+        assert relative_difference(getattr(holed, name), getattr(whole, name) * seen) < 0.3
 
 
 def test_a_batch_whose_maps_differ_gets_no_spectra():

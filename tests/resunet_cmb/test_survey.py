@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pixell import enmap, utils
+from scipy import stats
 
 import resunet_cmb
 from resunet_cmb.common.geometry import (
@@ -17,10 +18,11 @@ from resunet_cmb.common.geometry import (
     qu_to_eb,
     unit_vectors,
 )
-from resunet_cmb.common.theory import Spectra
-from resunet_cmb.estimators.interface import Patch
+from resunet_cmb.common.theory import Spectra, scale_invariant
+from resunet_cmb.estimators.interface import Estimate, Patch
 from resunet_cmb.estimators.pure_modes import pure_modes
 from resunet_cmb.spectra.amplitude import AmplitudeFit, PairedPowers
+from resunet_cmb.spectra.pseudo_spectra import Bands, Footprint, expected_long_power
 from resunet_cmb.survey import tiling
 from resunet_cmb.survey.observation import observe, observed_sky
 from resunet_cmb.survey.pieces import lay_out
@@ -72,7 +74,8 @@ def test_a_tile_carries_the_sky_with_its_polarization_basis(sphere, kind):
     e, _ = qu_to_eb(qu[..., 0] * taper, qu[..., 1] * taper, grid)
     (true_e,) = sphere(*healpy.vec2ang(np.moveaxis(piece.directions(), 0, -1)[inner]), spin=0)
     assert relative_difference(e, true_e.reshape(100, 100) * taper) < 0.15
-    _, b = pure_modes(Patch(piece.patch.experiment, grid))(qu)
+    modes = pure_modes(Patch(piece.patch.experiment, grid))(qu)
+    b = modes.pure_b * np.cos(2 * modes.rotation) + modes.e * np.sin(2 * modes.rotation)
     assert np.fft.irfft2(b).std() < 0.004 * true_e.std()
 
 
@@ -168,13 +171,41 @@ def test_the_amplitude_is_unbiased_and_its_interval_covers(share):
     def draw(count):
         return rng.standard_normal((2, count, len(modes)))
 
-    noise, field = draw(1500)
-    full = noise + signal * field
-    paired = power(noise, noise), power(full, full), power(noise, full - noise)
-    fit = AmplitudeFit(PairedPowers(*paired, np.ones(5, bool)), fiducial=0.014)
+    noise, field = draw(400)
+    added = signal * field
+    paired = PairedPowers(power(noise, noise), power(noise, added), power(added, added))
+    first_bands = [(noise[:, modes == band], added[:, modes == band]) for band in range(2)]
+    fit = AmplitudeFit(paired.mixed(first_bands, rng), fiducial=0.014)
     noise, field = draw(600)
     data = noise + np.sqrt(share) * signal * field
     value, sigma, low, high, limit = np.array([fit(row) for row in power(data, data)]).T / 0.014
     assert abs(value.mean() - share) < 0.2 * sigma.mean()
     assert np.mean((low <= share) & (share <= high)) == pytest.approx(0.68, abs=0.06)
     assert np.mean(share <= limit) > 0.92
+
+
+def test_mixtures_of_few_skies_have_the_tail_of_many():
+    rng, found = np.random.default_rng(0), []
+    for _ in range(20):
+        n, a = rng.standard_normal((2, 100, 6))
+        paired = PairedPowers(*((x * y).sum(1, keepdims=True) for x, y in ((n, n), (n, a), (a, a))))
+        found.append([np.percentile(p.null, 5) for p in (paired, paired.mixed([(n, a)], rng))])
+    plain, mixed = np.transpose(found) / stats.chi2(6).ppf(0.05)
+    assert mixed.mean() == pytest.approx(1, abs=0.06)
+    assert mixed.std() < 0.5 * plain.std()
+
+
+def test_the_expected_power_of_long_modes_is_that_of_healpys_skies():
+    (make,) = lay_out(observe(observed_sky(*np.ones((2, 160, 200))), 1.0))
+    footprint, window = Footprint(make()), np.tril(np.ones((160, 200)), 120)
+    bands, cl = Bands.of([footprint]), scale_invariant(1.0)
+    pixels, weights = healpy.get_interp_weights(256, *footprint.places.T)
+    np.random.seed(0)  # noqa: NPY002
+    found = []
+    for _ in range(150):
+        cells = (healpy.synfast(cl[:200], 256, lmax=199)[pixels] * weights).sum(0).reshape(40, 50)
+        fields = dict.fromkeys(("alpha", "kappa", "tau"), np.kron(cells, np.ones((4, 4))))
+        products = footprint.products([Estimate(fields, 0, window, window)], bands)
+        found.append(products.gram(bands)[0, 0, : len(bands.on_sphere)])
+    expected = expected_long_power(cl, [footprint], [window], bands)
+    assert np.all(abs(np.mean(found, 0) - expected) < 3 * np.std(found, 0) / 150**0.5)

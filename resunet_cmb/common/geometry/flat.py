@@ -50,7 +50,13 @@ class Flat(Image):
     @property
     def fundamental(self) -> float:
         """The spacing of the modes along the shorter side."""
-        return 2 * math.pi / (min(self.shape) * self.step)
+        return max(self.cell)
+
+    @property
+    def cell(self) -> tuple[float, float]:
+        """The spacing of the modes along y and along x."""
+        along_y, along_x = (2 * math.pi / (side * self.step) for side in self.shape)
+        return along_y, along_x
 
     @property
     def nyquist(self) -> float:
@@ -81,6 +87,12 @@ class Flat(Image):
         """exp(2iφ), rounded to ±1 on the Nyquist lines so that E and B stay real."""
         phase = np.exp(2j * np.arctan2(*self.wavevector))
         return np.where(self.resolved, phase, np.where(phase.real < 0, -1, 1))
+
+    @cached_property
+    def fourth_harmonics(self) -> np.ndarray:
+        """cos 4φ and sin 4φ, from which cos² and sin² of twice an angle between modes are built."""
+        fourth = self.spin**2
+        return np.array([fourth.real, fourth.imag])
 
     @cached_property
     def potential_per_kappa(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Masks and noise weights, read from files or objects onto a map's own pixels."""
+"""Masks, noise weights and filters, read from files or objects onto a map's own pixels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -81,6 +81,20 @@ def read_ivar(noise: Any, sky: SkyMap, *, columns: Columns, option: str) -> np.n
             "weights must be positive."
         )
     return ivar
+
+
+def read_fourier_plane(table: Any, shape: tuple[int, int], option: str) -> np.ndarray:
+    """Return one real array on an image's own modes, which are in the order of `fft2`."""
+    with open_source(table, f"`{option}`", nest=None, coarsest_stack=MAX_NSIDE) as source:
+        if len(source.layers) > 1 or source.layers[0].geometry.shape != shape:
+            raise ValueError(
+                f"{source.title} must be one array of the map's shape, {shape}, in the order of "
+                f"numpy.fft.fft2. It has {len(source.layers)} of {source.layers[0].geometry.shape}."
+            )
+        values = source.layers[0].read().reshape(shape).astype(np.float32)
+        if not (np.isfinite(values).all() and values.min() >= 0 and values.any()):
+            raise ValueError(f"{source.title} must be finite, 0 or more, and not all 0.")
+        return values
 
 
 @contextmanager

@@ -57,7 +57,8 @@ class GuidedEstimator(Estimator):
 def _inputs(estimator: GuidedEstimator, patch: Patch) -> tuple[Canvas, dict[str, Any], np.ndarray]:
     # To treat a map that wraps as if it were cut loses a little, but is still right.
     canvas = Canvas(patch.grid, patch.periodic and not any(n % MULTIPLE for n in patch.grid.shape))
-    weights = canvas.weights(None if patch.depth is None else np.minimum(patch.depth, 1))
+    # The stages apply a weight twice, to the data and to the gradient, so each takes the root.
+    weights = canvas.weights(None if patch.depth is None else np.sqrt(np.minimum(patch.depth, 1)))
     guide = estimator.network.guide(patch.experiment, estimator.spectra)
     inputs = {"weights": weights[None], **guide.for_batch(1)}
     tensors = {name: ops.convert_to_tensor(array) for name, array in inputs.items()}

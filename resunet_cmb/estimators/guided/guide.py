@@ -23,6 +23,7 @@ ALIAS_POWER = 3e-10  # µK²
 _LEAST_NOISE = 3e-9  # µK². Filters that expect less ask for more than the stages can reach.
 _ROUNDS = 3  # of the forecast, over which the stages are spread: a stage is a damped round
 _LONGEST_MODE = 40.0  # the prior on longer modes is this one's
+_LONGEST_TRAINED = 54.0  # the training canvas has no longer mode
 _MODE_SPACING = 96.0  # of the forecast's Fourier plane; the filters are smooth
 _INFORMATIVE_ELL = 1500.0
 _USELESS_NOISE = 300  # over the lensed E power: beyond this, the beam is left in
@@ -108,6 +109,9 @@ def make_guide(experiment: Experiment, spectra: Spectra, pixel: float, stages: i
     useful = 1 / (1 + noise / (_USELESS_NOISE * ee_lensed + 1e-30))
     deconvolve = useful / np.maximum(experiment.transfer(ell), LEAST_TRANSFER)
     colour = np.sqrt(known[:4] * [*unknown[-1], np.full(ell.shape, _E_CORRECTION_POWER)]) / step
+    # A step in κ deflects by 1 / L. On modes longer than it was trained on, it would overshoot.
+    error = prior * unknown
+    error[:, DISTORTIONS.index("kappa")] *= np.minimum(ell / _LONGEST_TRAINED, 1)
     guide = Guide(
         deconvolve=deconvolve,
         rotation_weight=deconvolve**2 * e_wiener / (b_left[0] + noise) * _ROTATION_WEIGHT_SCALE,
@@ -115,7 +119,7 @@ def make_guide(experiment: Experiment, spectra: Spectra, pixel: float, stages: i
         e_weight=1 / (ee + noise + b_left) / useful,
         b_weight=1 / (noise + b_left) / useful,
         b_memory=b_left / (noise + b_left),
-        error=prior * unknown,
+        error=error,
         unknown=unknown,
         head_colour=colour,
         deviations=np.sqrt(total(known)) * [1, 1, 1, 1, step] + 1e-12,

@@ -36,8 +36,7 @@ class Couplings:
 
     def __init__(self, grid: Flat) -> None:
         self.grid = grid
-        # 1, cos 4φ and sin 4φ, from which cos² 2D and sin² 2D are built.
-        self._harmonics = np.stack([np.ones(grid.shape), (grid.spin**2).real, (grid.spin**2).imag])
+        self._harmonics = np.stack([np.ones(grid.shape), *grid.fourth_harmonics])
         self._ell = ell = grid.wavevector * grid.resolved
         self._dyad = np.stack([ell[i] * ell[j] for i, j in _PAIRS])
         self._lens_dyad = self._dyad * grid.potential_per_kappa**2

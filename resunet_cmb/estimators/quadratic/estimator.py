@@ -18,27 +18,28 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from scipy import fft
 
+from resunet_cmb.common import fourier
 from resunet_cmb.common.flat_skies import DISTORTIONS, Stream
 from resunet_cmb.common.geometry import Flat
-from resunet_cmb.common.instrument import LEAST_TRANSFER, Curve, Experiment
+from resunet_cmb.common.instrument import LEAST_TRANSFER, Experiment
 from resunet_cmb.common.theory import ELL, Spectra
-from resunet_cmb.estimators.interface import Estimate, Estimator, Gains, Patch
-from resunet_cmb.estimators.pure_modes import pure_modes, turned, uniform_rotation
+from resunet_cmb.estimators.interface import Estimate, Estimator, Patch
+from resunet_cmb.estimators.pure_modes import Modes, pure_modes
 from resunet_cmb.estimators.quadratic.couplings import Couplings, Weights
 from resunet_cmb.estimators.quadratic.forecasts import NOISE_FLOOR, Theory
+from resunet_cmb.estimators.quadratic.holes import holes
 
 _MEAN_FIELD_SKIES = 200
 _MODE_SPACING = 96.0  # of the Fourier plane on which the sky's B power is predicted
 _LEAST_RESPONSE = 1e-9  # of the largest
 _LEAST_SHEAR_RESPONSE = 0.5
-_ROLL_OFF_ELL = np.arange(0, 4000, 20)
+_LEAST_KEPT = 0.5  # of a mode's amplitude, below which a filter is not undone
 
 
 @dataclass(frozen=True)
 class QuadraticEstimator(Estimator):
-    """On a cut or masked patch it uses pure B modes, so that the mask makes no mean field in EB."""
+    """It fills small holes. Beside other gaps it uses pure B, so that they make no mean field."""
 
     spectra: Spectra
     engine: str = "fft"
@@ -50,36 +51,37 @@ class QuadraticEstimator(Estimator):
             raise ValueError(f"engine must be 'fft' or 'symlens', not {self.engine!r}.")
 
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
-        # A uniform angle is fitted first: it would make B far beyond what the filters expect.
-        weight = self._engine_for(patch).rotation_weight
-        angle = uniform_rotation(*pure_modes(patch).ordinary(qu), weight)
-        modes = self._modes(turned(qu, -angle), patch)
-        window = pure_modes(patch).taper ** 2
-        if window.min() < 1:
+        gaps = holes(patch, self.spectra)
+        taken = self._taken(qu, patch)
+        modes = self._modes(taken, gaps.closed)
+        if pure_modes(patch).is_tapered:
             modes[1] -= _ee_mean_field(self, patch) if self.with_ee else 0
-            modes[1] *= _shear_correction(patch, self.spectra)
-        fields = dict(zip(DISTORTIONS, fft.irfft2(modes, patch.grid.shape), strict=True))
-        fields["alpha"] += angle * window
-        return Estimate(fields, 0, window, np.ones_like(window))
-
-    def rough_gains(self, patch: Patch) -> Gains:
-        """It is normalised already. But its noise grows without bound with L, and would leak."""
-        kept = Curve.of(_ROLL_OFF_ELL, patch.kept(_ROLL_OFF_ELL))
-        return dict.fromkeys(DISTORTIONS, kept)
+            modes[1] *= _shear_correction(gaps.closed, self.spectra)
+        fields = dict(zip(DISTORTIONS, fourier.irfft2(modes, patch.grid.shape), strict=True))
+        fields["alpha"] += taken.rotation * gaps.taper
+        return Estimate(fields, 0, gaps.window, gaps.edge)
 
     def rotation_noise(self, patch: Patch) -> float:
-        return float(self._engine_for(patch).norm[0, 0, 1])
+        return float(self._engine_for(holes(patch, self.spectra).closed).norm[0, 0, 1])
 
     def _engine_for(self, patch: Patch) -> "_Engine":
         return _engine(self, patch.experiment, patch.grid, pure_modes(patch).moments)
 
-    def _modes(self, qu: np.ndarray, patch: Patch) -> np.ndarray:
+    def _taken(self, qu: np.ndarray, patch: Patch) -> Modes:
+        """A uniform angle is fitted first: it would make B far beyond what the filters expect."""
+        gaps = holes(patch, self.spectra)
+        modes = pure_modes(patch)(qu)
+        return pure_modes(gaps.closed)(gaps.filled(qu, modes.rotation)) if gaps.fills else modes
+
+    def _modes(self, taken: Modes, patch: Patch) -> np.ndarray:
         engine = self._engine_for(patch)
-        eb, ee = engine.gradients(*pure_modes(patch)(qu))
+        eb, ee = engine.gradients(taken.e, taken.pure_b)
         if self.harden:
             eb[2] -= engine.tau_per_kappa * eb[1]
-        eb[1] += ee
-        return eb * engine.norm
+        if self.with_ee:
+            eb[1] += ee
+        eb *= engine.norm
+        return eb
 
 
 class FourierGradients:
@@ -111,17 +113,17 @@ class FourierGradients:
     def __call__(self, e: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
         """The same estimators before normalisation, from the `rfft2` of E and B."""
         shape = self.weights.grid.shape
-        signal = fft.irfft2(self._signal * e, shape)
-        residual = fft.irfft2(self._residual_b * b, shape)
+        signal = fourier.irfft2(self._signal * e, shape)
+        residual = fourier.irfft2(self._residual_b * b, shape)
         products = np.empty((4, *shape), np.float32)
         np.einsum("fsyx,syx->fyx", signal, residual, out=products[1:])
         products[0] = signal[0, 0] * residual[1] - signal[0, 1] * residual[0]
-        modes = fft.rfft2(products)
+        modes = fourier.rfft2(products)
         eb = np.array([2 * modes[0], (modes[2:] * self._to_kappa).sum(0), -modes[1]])
         if not self.with_ee:
             return eb, 0.0
-        flow = (signal[1:] * fft.irfft2(self._residual_e * e, shape)).sum(1)
-        return eb, (fft.rfft2(flow) * self._to_kappa).sum(0)
+        flow = (signal[1:] * fourier.irfft2(self._residual_e * e, shape)).sum(1)
+        return eb, (fourier.rfft2(flow) * self._to_kappa).sum(0)
 
 
 class _Engine:
@@ -147,8 +149,6 @@ class _Engine:
         else:
             self.gradients = FourierGradients(weights, estimator.with_ee)
         half = grid.half
-        to_b = weights.deconvolve**2 * weights.signal * weights.e * weights.b
-        self.rotation_weight = (to_b / to_b.max()).astype(np.float32)[half]
         response, from_ee = self.gradients.responses()
         if estimator.harden:
             cross = Couplings(grid).kappa_tau_response(weights.signal**2 * weights.e, weights.b)
@@ -157,7 +157,9 @@ class _Engine:
             self.tau_per_kappa = tau_per_kappa[half].astype(np.float32)
         response[1] += from_ee
         response[1:, 0, 0] = 0  # a uniform κ or τ makes no B
-        self.norm = np.array([_reciprocal(r) * grid.resolved for r in response], np.float32)[half]
+        # The noise grows without bound with L, and would leak.
+        kept = Patch(experiment).kept(grid.ell) * grid.resolved
+        self.norm = np.array([_reciprocal(r)[half] * kept[half] for r in response], np.float32)
 
 
 _engine = lru_cache(maxsize=8)(_Engine)
@@ -170,29 +172,32 @@ def _reciprocal(response: np.ndarray) -> np.ndarray:
 
 
 def _weights(spectra: Spectra, experiment: Experiment, grid: Flat) -> Weights:
-    noise = experiment.deconvolved_noise(ELL) + NOISE_FLOOR
-    used = grid.resolved & (grid.ell > 0) & (experiment.band(grid.ell) > 0.5)
-    totals = (
-        spectra.ee_lensed + noise,
-        Theory(spectra, noise, spacing=_MODE_SPACING).b_power() + noise,
+    ell, kept = grid.ell, experiment.kept_of_sky(grid)
+    used = grid.resolved & (ell > 0) & (kept > _LEAST_KEPT)
+    deconvolve = used / np.maximum(experiment.transfer(ell) * kept, LEAST_TRANSFER)
+    noise = experiment.noise_power(ell) * experiment.kept_of_noise(grid) ** 2
+    noise = (noise + experiment.excess_power(ell) * kept**2) * deconvolve**2 + NOISE_FLOOR
+    theory = Theory(spectra, experiment.deconvolved_noise(ELL) + NOISE_FLOOR, spacing=_MODE_SPACING)
+    e, b = (
+        used / (np.interp(ell, ELL, cl) + noise) for cl in (spectra.ee_lensed, theory.b_power())
     )
-    e, b = (used / np.interp(grid.ell, ELL, total) for total in totals)
-    transfer = experiment.transfer(grid.ell) * experiment.band(grid.ell)
-    return Weights(
-        grid, grid.on_modes(spectra.ee), e, b, used / np.maximum(transfer, LEAST_TRANSFER)
-    )
+    return Weights(grid, grid.on_modes(spectra.ee), e, b, deconvolve)
 
 
 @lru_cache(maxsize=4)
 def _shear_correction(patch: Patch, spectra: Spectra) -> np.ndarray:
     """EB sees shear. A window turns the longest modes, whose shear then gives too little κ.
 
-    The response is <cos 2(φ_L - φ_L′)> over the modes L′ of κ that the window mixes into L.
+    The response is <cos 2(φ_L - φ_L′)> over the modes L′ of κ that the window mixes into L. Like
+    A_ℓ it is taken under the paper's taper: what is lost at the rim would be too much inside.
     """
     grid = patch.grid
-    spread = fft.fft2(abs(fft.fft2(pure_modes(patch).taper.astype(float) ** 2)) ** 2)
+    window = pure_modes(patch).taper.astype(float) ** 2
+    spread = fourier.fft2(
+        abs(fourier.fft2(window if patch.periodic else window * grid.paper_taper())) ** 2
+    )
     power = grid.on_modes(spectra.kappa)
-    turned, plain = fft.ifft2(spread * fft.fft2([power * grid.spin, power]))
+    turned, plain = fourier.ifft2(spread * fourier.fft2(np.array([power * grid.spin, power])))
     response = (turned * grid.spin.conj()).real / plain.real
     return (1 / response.clip(_LEAST_SHEAR_RESPONSE, 1))[grid.half].astype(np.float32)
 
@@ -204,4 +209,6 @@ def _ee_mean_field(estimator: QuadraticEstimator, patch: Patch) -> np.ndarray:
     options = {"stream": Stream.CALIBRATION, "scale": dict.fromkeys(DISTORTIONS, 0.0)}
     fast = replace(estimator, engine="fft")
     skies = (patch.simulate(spectra, 0, index, **options) for index in range(_MEAN_FIELD_SKIES))
-    return np.asarray(sum(fast._modes(sky.qu, patch)[1] for sky in skies)) / _MEAN_FIELD_SKIES
+    closed = holes(patch, estimator.spectra).closed
+    fields = (fast._modes(fast._taken(sky.qu, patch), closed)[1] for sky in skies)
+    return np.asarray(sum(fields)) / _MEAN_FIELD_SKIES
