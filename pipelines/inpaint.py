@@ -129,11 +129,12 @@ def _fill_and_write(sky: "SkyMap", options: argparse.Namespace, picture: Path) -
     from resunet_cmb.common.io.map_writer import require_room, write_maps
     from resunet_cmb.common.units import microkelvin_per
     from skyreconnet.inpainting import inpaint
-    from skyreconnet.observed import lattice, patch_around
+    from skyreconnet.observed import patch_around, pixels_to_fill
 
     patch = patch_around(sky)
     count = options.samples + bool(options.std)
-    require_room(options.out, count, len(sky.components) * (patch or lattice(sky)).size)
+    written = patch or pixels_to_fill(sky, exact=False)
+    require_room(options.out, count, len(sky.components) * written.size)
     if options.method == "network":
         print("Loading and compiling the network, which takes some seconds.", flush=True)
     noise = options.noise and options.noise / microkelvin_per(sky.unit or "uK")
@@ -157,7 +158,7 @@ def _fill_and_write(sky: "SkyMap", options: argparse.Namespace, picture: Path) -
     draw_fill(picture, fill.sky, fill.sky.holding(first).values[0], title)
     print(f"Filled {1 - fill.seen.mean():.1%} of the pixels by the {fill.method} method.")
     if patch:
-        print(f"The input lists a small patch, so only the {patch.size} pixels about it are kept.")
+        print(f"The input lists a small patch, so only the {patch.size} pixels within it are kept.")
 
 
 def _cards(options: argparse.Namespace, fill: "Fill") -> dict[str, Any]:

@@ -94,7 +94,8 @@ def draw_fill(path: PathLike, sky: SkyMap, filled: np.ndarray, title: str) -> No
     from skyreconnet.spectra import auto_spectra
 
     grid, seen = lattice(sky), sky.seen
-    view, is_sky = MapView(grid), isinstance(grid, Healpix)
+    is_sky = isinstance(grid, Healpix)
+    view = MapView(grid, footprint=None if sky.listed_pixels is None else np.arange(grid.size))
     unit = literal(sky.unit) or "map unit"
     centred = filled.copy()
     centred[0] -= fitted_trend(grid, filled[0], seen[0])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.common.geometry import Healpix, WcsImage
+from resunet_cmb.common.geometry import WcsImage
 from resunet_cmb.common.instrument import Curve
 from resunet_cmb.common.io.curves import CurveSource, chosen_spectra
 from resunet_cmb.common.io.maps import Columns
@@ -87,10 +87,7 @@ class Reconstruction:
     @property
     def pixels(self) -> np.ndarray | None:
         """If the input was a partial HEALPix file, the numbers of the maps' pixels."""
-        sky = self._job.mosaic.observation.sky
-        if not isinstance(sky.geometry, Healpix) or sky.geometry.listed is None:
-            return None
-        return sky.geometry.listed_as(nested=sky.form.nested)
+        return self._job.mosaic.observation.sky.listed_pixels
 
     def as_sky_map(self) -> SkyMap:
         """The PLANES of a single map on the input's pixels, with NaN for any that is lacking."""

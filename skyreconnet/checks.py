@@ -12,7 +12,7 @@ from skyreconnet.gaussian.deconvolution import taper
 _BRIGHTEST_DEVIATIONS = 12
 _WEAKEST_TREND = 0.03  # as in a cap of about a third of the sky
 _QUIETEST_MAP = 0.1  # its mean square over the stated variance of its noise
-_SIGN_LMAX = 512  # any map that shows E at all shows it below this
+_SIGN_LMAX = 512  # any whole sky that shows E at all shows it below this
 _FEWEST_MODES = 150  # in an octave of ℓ that may decide the sign of U
 _CLEARER = 0.4  # what the other sign must add to ln(EE / BB), besides five deviations
 
@@ -46,10 +46,11 @@ def require_noise_within_map(maps: np.ndarray, sky: SkyMap) -> None:
 def require_true_convention(sphere: Healpix, maps: np.ndarray, seen: np.ndarray) -> None:
     """The wrong sign of U shares E's power equally with B. Every real sky has more E than B."""
     weights = taper(sphere, seen[1], np.sqrt(sphere.pixel_area))
-    transform = harmonics(sphere, min(2 * sphere.nside, _SIGN_LMAX))
+    transform = harmonics(sphere, min(2 * sphere.nside, round(_SIGN_LMAX / sphere.share**0.25)))
     ell = np.arange(2, transform.lmax + 1)
     octave = np.log2(ell).astype(int)
-    modes = np.bincount(octave, 2 * ell + 1) * np.mean(weights**2) ** 2 / np.mean(weights**4)
+    share = sphere.share * np.mean(weights**2) ** 2 / np.mean(weights**4)
+    modes = np.bincount(octave, 2 * ell + 1) * share
     log_ratios = []
     for sign in (1, -1):
         spectra = transform.spectra(transform.analysis(maps * weights * [[0], [1], [sign]]))

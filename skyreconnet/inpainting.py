@@ -19,7 +19,14 @@ from skyreconnet.gaussian.image_model import image_model
 from skyreconnet.gaussian.memory import affordable_blocks
 from skyreconnet.gaussian.sky_model import sky_model
 from skyreconnet.network.fill import NetworkFill
-from skyreconnet.observed import Standardised, lattice, noise_variance, observed_sky, signal_spectra
+from skyreconnet.observed import (
+    Standardised,
+    lattice,
+    noise_variance,
+    observed_sky,
+    pixels_to_fill,
+    signal_spectra,
+)
 
 METHODS = ("exact", "network")
 SAMPLE_TOLERANCE_FACTOR = 30  # a sample's own scatter dwarfs the solver's error
@@ -111,7 +118,7 @@ def inpaint(
         variance_columns=variance_columns,
         polarized=method == "exact",
     )
-    grid = lattice(sky)
+    grid = pixels_to_fill(sky, exact=method == "exact")
     if isinstance(grid, Flat) and any(x is not None for x in (cl, beam, noise, sky.ivar)):
         raise ValueError("`cl`, `beam`, `noise` and `variance` are for HEALPix maps, not images.")
     seen_share = sky.seen.sum() / len(sky.seen) / grid.size
@@ -149,6 +156,7 @@ class Fill:
         sky: The input as it was read, on all the pixels that are filled.
         samples: [n, ...]. They have the right power, which the mean lacks inside the holes.
         seen: Which pixels were kept.
+        pixels: If only a patch of a partial HEALPix file was filled, its pixels' numbers.
         seed: The seed given, or the one drawn.
     """
 
@@ -169,6 +177,7 @@ class Fill:
         self.method = "exact" if network is None else "network"
         self.grid = lattice(sky)
         self.seen = self._as_given(sky.seen, signed=False)
+        self.pixels = sky.listed_pixels
         self.seed = np.random.SeedSequence(seed).entropy
         self.samples = np.empty_like(self.seen, float, shape=(samples, *self.seen.shape))
         for index, sample in enumerate(self.stream(samples)):

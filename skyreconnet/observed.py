@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from resunet_cmb.common.geometry import Healpix, Lattice, lattice_of
+from resunet_cmb.common.geometry.plane_waves import LARGEST_RADIUS
 from resunet_cmb.common.instrument import spherical_beam
 from resunet_cmb.common.io.curves import read_beams, read_cmb_spectra
 from resunet_cmb.common.io.maps import Columns, read_sky
@@ -53,7 +54,8 @@ def observed_sky(
     if not was_read:
         how: dict[str, Any] = {"unit": unit and str(unit), "convention": convention, "nest": nest}
         sky = read_sky(sky, columns=columns, polarized=polarized, **how)
-    require_supported(lattice(sky))
+    if not (polarized and _is_within(sky, LARGEST_RADIUS)):
+        require_supported(lattice(sky))
     if pol_mask is not None and len(sky.components) == 1:
         raise ValueError("A polarization mask needs a map of I, Q and U, [3, npix].")
     seen = np.ones_like(sky.seen)
@@ -77,17 +79,27 @@ def observed_sky(
 
 
 def lattice(sky: SkyMap) -> Lattice:
-    """The pixels on which a map is filled: the whole sphere, or an image's rows and columns."""
+    """A map's pixels with their neighbours: HEALPix's, or an image's rows and columns."""
     geometry = sky.geometry
-    return Healpix(geometry.nside) if isinstance(geometry, Healpix) else lattice_of(geometry.shape)
+    return geometry if isinstance(geometry, Healpix) else lattice_of(geometry.shape)
+
+
+def pixels_to_fill(sky: SkyMap, *, exact: bool) -> Lattice:
+    """The whole sphere, but for the exact fill of a small patch, which stays within its outline."""
+    grid = lattice(sky)
+    if not isinstance(grid, Healpix):
+        return grid
+    is_small = exact and _is_within(sky, LARGEST_RADIUS)
+    return grid.with_gaps_closed() if is_small else Healpix(grid.nside)
 
 
 def require_supported(grid: Lattice) -> None:
     if isinstance(grid, Healpix):
         if not NSIDES[0] <= grid.nside <= NSIDES[1]:
             raise ValueError(
-                f"A fill works on the whole sphere, at Nside {NSIDES[0]} to {NSIDES[1]}. This map "
-                f"has {grid}. Degrade it, or project it to an image."
+                f"A fill takes Nside {NSIDES[0]} to {NSIDES[1]}, or any in a partial file that "
+                f"lies within {math.degrees(LARGEST_RADIUS):.0f}° of its middle. This map has "
+                f"{grid}. Degrade it, or cut it up."
             )
     elif not all(IMAGE_SIDES[0] <= side <= IMAGE_SIDES[1] for side in grid.shape):
         raise ValueError(
@@ -97,13 +109,15 @@ def require_supported(grid: Lattice) -> None:
 
 
 def patch_around(sky: SkyMap) -> Healpix | None:
-    """If a file lists only a small part of the sky, the cap that holds it and its holes."""
-    listed = sky.geometry
-    if not isinstance(listed, Healpix) or listed.listed is None:
-        return None
-    middle, radius = listed.cap_around(np.arange(listed.size))
-    cap = Healpix(listed.nside).near(middle, radius) if radius < _PATCH_RADIUS else None
-    return None if cap is None else Healpix(listed.nside, np.union1d(cap, listed.listed))
+    """If a file lists only a small part of the sky, those pixels and the holes among them."""
+    grid = lattice(sky)
+    if isinstance(grid, Healpix) and _is_within(sky, _PATCH_RADIUS):
+        return grid.with_gaps_closed()
+    return None
+
+
+def _is_within(sky: SkyMap, radius: float) -> bool:
+    return isinstance(sky.geometry, Healpix) and sky.geometry.cap[1] < radius
 
 
 def degraded(sky: SkyMap, coarse: Healpix) -> SkyMap:

@@ -8,12 +8,18 @@ from scipy import fft
 from resunet_cmb.common.geometry import Healpix, Lattice
 from resunet_cmb.common.geometry.harmonics import full_sky_spectra
 from skyreconnet.gaussian.image_model import Rings, edge_taper
+from skyreconnet.gaussian.sky_spectrum import PseudoSpectra
 
 _BAND_EDGES = np.array([10, 30, 60, 100, 129])  # at Nside 64; they scale with the resolution
 
 
 def auto_spectra(grid: Lattice, maps: np.ndarray) -> np.ndarray:
     """Return [fields, ℓ] to 2 Nside, or for an image [1, waves across it] to the Nyquist limit."""
+    if isinstance(grid, Healpix) and grid.listed is not None:
+        maps = maps.reshape(-1, grid.size)
+        pseudo = PseudoSpectra(grid, maps, np.ones(maps.shape, bool))
+        of_white = pseudo.couple(np.ones((1, grid.lmax + 1)))
+        return (np.diagonal(pseudo.measured).T / of_white)[:, : 2 * grid.nside + 1]
     if isinstance(grid, Healpix):
         return np.diagonal(full_sky_spectra(grid, maps.reshape(-1, grid.size))).T
     weights = edge_taper(grid)

@@ -14,7 +14,7 @@ import numpy as np
 from resunet_cmb.common.geometry import Flat
 
 _RING_EDGES = np.append(np.arange(0, 600, 20), np.arange(600, 7300, 100))
-_LEAST_RING = 1e-4  # of the largest, in power
+_LEAST_RING = 1e-4  # of the median, in power
 _IN_A_CELL = (-1 / 3, 0, 1 / 3)  # where a grid's Fourier cell is sampled
 
 Steps = tuple[tuple[float, float], tuple[float, float]]
@@ -62,6 +62,7 @@ class Pattern:
         """`sides` are those of the map's pixels along y and x, in radians.
 
         A ring's typical value is its mean, which for a filter is over the modes that it keeps.
+        A loss of long modes is not counted as typical: undoing it would raise what edges leak.
         """
         power = power.astype(np.float32)
         ly, lx = (
@@ -72,9 +73,9 @@ class Pattern:
         weight = np.sqrt(power).ravel() + 1e-15 if is_filter else np.ones_like(ell)
         total, *sums = (np.bincount(ring, weight * x) for x in (1, ell, power.ravel()))
         ells, powers = np.array(sums)[:, total > 0] / total[total > 0]
-        typical = np.maximum(
-            powers, _LEAST_RING * (powers.max() if is_filter else np.median(powers))
-        )
+        if is_filter:
+            powers = np.maximum.accumulate(powers[::-1])[::-1]
+        typical = np.maximum(powers, _LEAST_RING * np.median(powers[powers > 0]))
         digest = hashlib.sha256(power.tobytes()).hexdigest()
         return cls(power, ells, typical, digest, ((sides[0], 0.0), (0.0, sides[1])))
 

@@ -46,6 +46,13 @@ class SkyMap:
     ivar: np.ndarray | None = None  # [component, pixel]: the inverse variance of the noise
     form: Form = field(default_factory=Form)
 
+    @property
+    def listed_pixels(self) -> np.ndarray | None:
+        """The numbers of a partial HEALPix map's pixels, in the input's ordering."""
+        if not isinstance(self.geometry, Healpix) or self.geometry.listed is None:
+            return None
+        return self.geometry.listed_as(nested=self.form.nested)
+
     def masked(self, seen: np.ndarray) -> "SkyMap":
         """The same with only those pixels seen that `seen`, [component, pixel], also has."""
         seen = shared_by_q_and_u(self.seen & seen, self.components)

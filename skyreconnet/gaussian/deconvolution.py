@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.spatial import KDTree
 
-from resunet_cmb.common.geometry import Lattice
+from resunet_cmb.common.geometry import Healpix, Lattice
 
 _TAPER_PIXELS = (8, 5, 3)
 _KEPT_WEIGHT = 0.45
@@ -19,6 +19,16 @@ def taper(grid: Lattice, seen: np.ndarray, spacing: float) -> np.ndarray:
 
     `spacing` is the side of a pixel in the units of the grid's positions.
     """
+    if isinstance(grid, Healpix) and grid.listed is not None:
+        # A patch's edge needs tapering as much as its holes do.
+        wider = grid.with_rim()
+        places, within = wider.places(grid.listed), np.zeros(wider.size, bool)
+        within[places] = seen
+        return _taper(wider, within, spacing)[places]
+    return _taper(grid, seen, spacing)
+
+
+def _taper(grid: Lattice, seen: np.ndarray, spacing: float) -> np.ndarray:
     hidden = np.flatnonzero(~seen)
     if not len(hidden):
         return seen.astype(float)

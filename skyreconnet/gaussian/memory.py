@@ -20,7 +20,8 @@ def bytes_needed(
 ) -> float:
     # A block of Q and U has twice the rows and twice the columns of one of T.
     preconditioner = _BYTES_AN_ENTRY * (blocks.size + blocks.neighbours) * (1 if fields == 1 else 5)
-    maps = (_BYTES_A_VALUE * (2 if isinstance(grid, Flat) else 1) + 8 * samples) * fields
+    padding = 2 if isinstance(grid, Flat) else 1 if grid.listed is None else 5
+    maps = (_BYTES_A_VALUE * padding + 8 * samples) * fields
     return grid.size * (seen_share * preconditioner + maps)
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack
 from scipy.spatial import KDTree
+from threadpoolctl import threadpool_limits
 
 from resunet_cmb.common.geometry import Lattice
 
@@ -51,13 +52,15 @@ class LocalInverse:
     ) -> None:
         components = noise.shape[1]
         self.parts = []
-        for members, own in _conditioning_sets(grid, pixels, blocks):
-            # An empty slot holds a pixel so noisy that it tells nothing.
-            variances = np.where(members[..., None] < 0, 1e20, noise[members])
-            factors = _inverse_factors(signal, pixels[members], variances, own * components)
-            slots = members.clip(0)[..., None] * components + np.arange(components)
-            self.parts.append((slots.reshape(len(members), -1).astype(np.int32), factors))
-            advance(int(np.count_nonzero(members[:, -own:] >= 0)))
+        # Threads gain nothing on such small matrices, and on a busy machine cost fifty times more.
+        with threadpool_limits(1, "blas"):
+            for members, own in _conditioning_sets(grid, pixels, blocks):
+                # An empty slot holds a pixel so noisy that it tells nothing.
+                variances = np.where(members[..., None] < 0, 1e20, noise[members])
+                factors = _inverse_factors(signal, pixels[members], variances, own * components)
+                slots = members.clip(0)[..., None] * components + np.arange(components)
+                self.parts.append((slots.reshape(len(members), -1).astype(np.int32), factors))
+                advance(int(np.count_nonzero(members[:, -own:] >= 0)))
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         single = values.astype(np.float32).ravel()

@@ -55,14 +55,19 @@ class SkySignal:
         matrix[:, :, 1, :, 0], matrix[:, :, 1, :, 1] = total.imag, difference.real
         return matrix.reshape(count, 2 * size, 2 * size)
 
+    @property
+    def _theta(self) -> np.ndarray:
+        """The table's angles, as far as two pixels can lie apart."""
+        return _AngleTable.THETA[: np.searchsorted(_AngleTable.THETA, 2 * self.grid.cap[1]) + 2]
+
     @cached_property
     def _temperature_table(self) -> "_AngleTable":
-        return _AngleTable([correlation(self.spectra[0, 0], _AngleTable.THETA, SCALAR)])
+        return _AngleTable([correlation(self.spectra[0, 0], self._theta, SCALAR)])
 
     @cached_property
     def _polarization_table(self) -> "_AngleTable":
         ee, bb = self.spectra[1, 1], self.spectra[2, 2]
-        theta = _AngleTable.THETA.clip(1e-6, np.pi - 1e-3)
+        theta = self._theta.clip(1e-6, np.pi - 1e-3)
         plus = correlation(ee + bb, theta, PLUS) / (2 * np.cos(theta / 2) ** 2) ** 2
         minus = correlation(ee - bb, theta, MINUS) / (2 * np.sin(theta / 2) ** 2) ** 2
         return _AngleTable([plus, minus])

@@ -1,14 +1,8 @@
 """Estimating TT, or TT, EE, BB and TE, from the seen pixels of a sky.
 
-A taper W multiplies the correlation function by its own, so the expected pseudo-spectrum is
-
-    <C̃_ℓ> = 2π ∫ ξ(θ) ξ_W(θ) d^ℓ_mn(θ) d cos θ.
-
-That is the coupling of Hivon et al. (2002, astro-ph/0105302) in the form of Chon et al. (2004,
-astro-ph/0303414), which needs no matrix. Spectra are in the square of the map's unit.
+Spectra are in the square of the map's unit.
 """
 
-import ducc0
 import numpy as np
 
 from resunet_cmb.common.geometry import Healpix
@@ -17,8 +11,6 @@ from resunet_cmb.common.geometry.correlation import (
     MINUS,
     PLUS,
     SCALAR,
-    correlation,
-    spectrum_of,
 )
 from resunet_cmb.common.geometry.harmonics import harmonics
 from skyreconnet.gaussian.deconvolution import SmoothBands, taper
@@ -32,18 +24,12 @@ class PseudoSpectra:
 
     def __init__(self, sphere: Healpix, maps: np.ndarray, seen: np.ndarray) -> None:
         self.sphere = sphere
-        transform = harmonics(sphere)
+        self.transform = transform = harmonics(sphere)
         tapers = [taper(sphere, mask, np.sqrt(sphere.pixel_area)) for mask in seen[:2]]
         self.weights = np.array(tapers + tapers[1:])
         self.measured = transform.spectra(transform.analysis(maps * self.weights))
-        mask_spectra = transform.spectra(
-            np.concatenate([transform.analysis(weight[None]) for weight in tapers])
-        )
-        count = 3 * (sphere.lmax + 1) // 2
-        self.theta = ducc0.misc.GL_thetas(count)
-        overlaps = np.apply_along_axis(correlation, -1, mask_spectra, self.theta, SCALAR)
-        self.overlaps = overlaps * ducc0.misc.GL_weights(count, 1)
-        self.seen_share = float(np.mean(self.weights**2, axis=1).min())
+        self.overlaps = transform.overlaps(np.array(tapers))
+        self.seen_share = float(np.mean(self.weights**2, axis=1).min()) * sphere.share
         # At low ℓ, TT is nearly a power law, and EE has the narrow bump of reionization.
         smooth_over = min(_SMOOTH_TT, sphere.lmax / 10) if len(maps) == 1 else 0
         self.bands = SmoothBands(
@@ -52,10 +38,10 @@ class PseudoSpectra:
 
     def couple(self, spectra: np.ndarray) -> np.ndarray:
         """Return the expected power of the tapered sky, for rows TT or TT, EE, BB."""
-        coupled = [self._couple(spectra[0], SCALAR, self.overlaps[0, 0])]
+        coupled = [self.transform.couple(spectra[0], SCALAR, self.overlaps[0, 0])]
         if len(spectra) > 1:
-            plus = self._couple(spectra[1] + spectra[2], PLUS, self.overlaps[1, 1])
-            minus = self._couple(spectra[1] - spectra[2], MINUS, self.overlaps[1, 1])
+            plus = self.transform.couple(spectra[1] + spectra[2], PLUS, self.overlaps[1, 1])
+            minus = self.transform.couple(spectra[1] - spectra[2], MINUS, self.overlaps[1, 1])
             coupled += [(plus + minus) / 2, (plus - minus) / 2]
         return np.array(coupled)
 
@@ -65,7 +51,7 @@ class PseudoSpectra:
         spectra = np.eye(len(autos))[..., None] * autos
         if len(autos) > 1:
             largest = np.sqrt(autos[0] * autos[1])
-            coupled = self._couple(largest, CROSS, self.overlaps[0, 1])
+            coupled = self.transform.couple(largest, CROSS, self.overlaps[0, 1])
             ratio = self.bands.mean(self.measured[0, 1] / np.maximum(coupled, 1e-300))
             spectra[0, 1] = spectra[1, 0] = largest * self.bands.interpolate(ratio)
         return limit_correlation(spectra)
@@ -75,12 +61,6 @@ class PseudoSpectra:
         mean = np.average(np.broadcast_to(variance, self.weights.shape), 1, self.weights**2)
         mean[1:] = mean[1:].sum() / 2
         return mean[:, None] * self.sphere.pixel_area
-
-    def _couple(
-        self, spectrum: np.ndarray, indices: tuple[int, int], overlap: np.ndarray
-    ) -> np.ndarray:
-        weighted = correlation(spectrum, self.theta, indices) * overlap
-        return spectrum_of(weighted, self.theta, indices, self.sphere.lmax)
 
 
 def limit_correlation(spectra: np.ndarray, largest: float = _MAX_CORRELATION) -> np.ndarray:

@@ -52,9 +52,9 @@ def _patches(signal: SkySignal, seen: np.ndarray) -> list[np.ndarray]:
     # The golden ratio keeps the centres from lining up along a meridian.
     places = (np.arange(count) + (np.arange(count) * 0.618034 + 0.3) % 1) / count
     for centre in pixels[(places * len(pixels)).astype(int)]:
-        runs = sphere.base.query_disc(sphere.base.pix2ang(np.array(centre)), radius)
-        disc = np.concatenate([np.arange(first, last) for first, last in runs])
+        middle = sphere.positions(np.array([centre]))[0]
+        disc = sphere.near(middle, radius)
         disc = disc[seen[disc]]
-        closeness = sphere.positions(disc) @ sphere.positions(np.array(centre))
+        closeness = sphere.positions(disc) @ middle
         patches.append(disc[np.argsort(-closeness, kind="stable")[:_PATCH_PIXELS]])
     return patches

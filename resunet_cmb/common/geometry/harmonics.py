@@ -1,15 +1,14 @@
-"""Spherical harmonic transforms of T or T, Q, U, and Gaussian skies, through ducc0.
+"""Spherical harmonic transforms through ducc0. Coefficients are in healpy's order."""
 
-Maps are [fields, npix], coefficients [fields, modes] in healpy's order, and spectra are
-matrices [fields, fields, ℓ] over T or T, E, B.
-"""
-
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import ducc0
 import numpy as np
 
+from resunet_cmb.common.geometry.correlation import SCALAR, correlation, spectrum_of
 from resunet_cmb.common.geometry.healpix import Healpix
+from resunet_cmb.common.geometry.plane_waves import PlaneWaves
+from resunet_cmb.common.geometry.transform import Transform
 
 _SCATTERED_ACCURACY = 1e-5
 
@@ -32,7 +31,7 @@ def transpose_at(values: np.ndarray, lmax: int, places: np.ndarray) -> np.ndarra
     return ducc0.sht.adjoint_synthesis_general(map=values[None].astype(float), **options)[0]
 
 
-class Harmonics:
+class Harmonics(Transform):
     """The synthesis Y: a_ℓm → Σ a_ℓm Y_ℓm and its transpose, on one whole sphere up to one ℓ."""
 
     def __init__(self, sphere: Healpix, lmax: int) -> None:
@@ -57,40 +56,44 @@ class Harmonics:
             ducc0.sht.adjoint_synthesis(map=maps[part], alm=alm[part], spin=spin, **self.options)
         return alm
 
-    def analysis(self, maps: np.ndarray, iterations: int = 0) -> np.ndarray:
-        """Return what `healpy.map2alm` does with `iter=iterations`."""
-        alm = self.transpose(maps) * self.sphere.pixel_area
-        for _ in range(iterations):
-            alm += self.transpose(maps - self.synthesis(alm)) * self.sphere.pixel_area
-        return alm
+    def overlaps(self, tapers: np.ndarray) -> np.ndarray:
+        spectra = self.spectra(np.concatenate([self.analysis(taper[None]) for taper in tapers]))
+        overlaps = np.apply_along_axis(correlation, -1, spectra, self._theta, SCALAR)
+        return overlaps * ducc0.misc.GL_weights(len(self._theta), 1)
 
-    def multiply(self, matrices: np.ndarray, alm: np.ndarray) -> np.ndarray:
-        """Multiply each mode by the matrix of its ℓ."""
-        product = np.zeros_like(alm)
-        for row, column in np.argwhere(matrices.any(axis=-1)):
-            product[row] += matrices[row, column].take(self.ell) * alm[column]
-        return product
+    def couple(
+        self, spectrum: np.ndarray, indices: tuple[int, int], overlap: np.ndarray
+    ) -> np.ndarray:
+        """A taper W multiplies the correlation function by its own, so that
 
-    def spectra(self, alm: np.ndarray) -> np.ndarray:
-        """C_ℓ^XY = Σ_m Re(a^X_ℓm a^Y*_ℓm) / (2ℓ + 1)."""
-        result = np.empty((len(alm), len(alm), self.lmax + 1))
-        for row, column in zip(*np.triu_indices(len(alm)), strict=True):
-            power = (alm[row] * alm[column].conj()).real
-            total = 2 * np.bincount(self.ell, power) - power[: self.lmax + 1]
-            result[row, column] = result[column, row] = total
-        return result / (2 * np.arange(self.lmax + 1) + 1)
+            <C̃_ℓ> = 2π ∫ ξ(θ) ξ_W(θ) d^ℓ_mn(θ) d cos θ.
 
-    def draw(self, spectra: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Return C^½ g for unit normal g: the coefficients of one Gaussian sky."""
-        unit = rng.standard_normal((len(spectra), 2 * len(self.ell))).view(complex)
+        That is the coupling of Hivon et al. (2002, astro-ph/0105302) in the form of Chon et al.
+        (2004, astro-ph/0303414), which needs no matrix.
+        """
+        weighted = correlation(spectrum, self._theta, indices) * overlap
+        return spectrum_of(weighted, self._theta, indices, self.lmax)
+
+    @cached_property
+    def _theta(self) -> np.ndarray:
+        return ducc0.misc.GL_thetas(3 * (self.lmax + 1) // 2)
+
+    def _by_degree(self, power: np.ndarray) -> np.ndarray:
+        total = 2 * np.bincount(self.ell, power) - power[: self.lmax + 1]
+        return total / (2 * np.arange(self.lmax + 1) + 1)
+
+    def _unit_normal(self, fields: int, rng: np.random.Generator) -> np.ndarray:
+        unit = rng.standard_normal((fields, 2 * len(self.ell))).view(complex)
         unit[:, : self.lmax + 1].imag = 0
         unit[:, self.lmax + 1 :] /= np.sqrt(2)
-        return self.multiply(_square_root(spectra), unit)
+        return unit
 
 
 @lru_cache(maxsize=8)
-def harmonics(sphere: Healpix, lmax: int | None = None) -> Harmonics:
-    return Harmonics(sphere, sphere.lmax if lmax is None else lmax)
+def harmonics(sphere: Healpix, lmax: int | None = None) -> Transform:
+    """Spherical harmonics on a whole sphere, and plane waves on a patch of it."""
+    kind = Harmonics if sphere.listed is None else PlaneWaves
+    return kind(sphere, sphere.lmax if lmax is None else lmax)
 
 
 def full_sky_spectra(sphere: Healpix, maps: np.ndarray) -> np.ndarray:
@@ -101,10 +104,3 @@ def full_sky_spectra(sphere: Healpix, maps: np.ndarray) -> np.ndarray:
 
 def _spin_parts(fields: int) -> list[tuple[slice, int]]:
     return [(slice(0, 1), 0), (slice(1, 3), 2)][: 1 if fields == 1 else 2]
-
-
-def _square_root(spectra: np.ndarray) -> np.ndarray:
-    if len(spectra) == 1:
-        return np.sqrt(spectra)
-    values, vectors = np.linalg.eigh(spectra.transpose(2, 0, 1))
-    return np.einsum("lik,lk,ljk->ijl", vectors, np.sqrt(values.clip(0)), vectors)

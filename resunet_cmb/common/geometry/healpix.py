@@ -9,6 +9,7 @@ import ducc0
 import numpy as np
 
 from resunet_cmb.common.geometry.flat import interleaved
+from resunet_cmb.common.geometry.tangent import angles_of, axes_at, onto_plane
 
 MAX_NSIDE = 2**15
 _BAND_PER_NSIDE = 3.2  # the highest ℓ that a least-squares fit to the pixels still measures
@@ -61,6 +62,11 @@ class Healpix:
         return math.pi / (3 * self.nside**2)
 
     @property
+    def share(self) -> float:
+        """Of the whole sky."""
+        return self.size / (12 * self.nside**2)
+
+    @property
     def pixel_arcmin(self) -> float:
         return math.degrees(math.sqrt(self.pixel_area)) * 60
 
@@ -106,6 +112,50 @@ class Healpix:
         lowest = min((self.positions(part) @ middle).min() for part in parts)
         return middle, math.acos(min(max(lowest, -1), 1))
 
+    @cached_property
+    def cap(self) -> tuple[np.ndarray, float]:
+        """The `cap_around` all pixels."""
+        if self.listed is None:
+            return np.array([0, 0, 1.0]), math.pi
+        return self.cap_around(np.arange(self.size))
+
+    @cached_property
+    def plane(self) -> np.ndarray:
+        """The axes of the plane that touches a patch in its middle, with x along its length."""
+        middle, east, north = axes = axes_at(*angles_of(self.cap[0]))
+        y, x, _ = onto_plane(axes, self.positions(np.arange(self.size)).T)
+        along = np.angle(np.sum((x + 1j * y) ** 2)) / 2
+        length = east * math.cos(along) + north * math.sin(along)
+        return np.array([middle, length, np.cross(middle, length)])
+
+    def on_plane(self, vectors: np.ndarray) -> np.ndarray:
+        """(y, x) in radians on `plane`, for unit vectors [n, 3]."""
+        return np.stack(onto_plane(self.plane, vectors.T)[:2], axis=-1)
+
+    def with_gaps_closed(self) -> "Healpix":
+        """A patch with all pixels that lie within its convex outline."""
+        from scipy.spatial import ConvexHull, Delaunay
+
+        points, whole = self.on_plane(self.positions(np.arange(self.size))), Healpix(self.nside)
+        outline = Delaunay(
+            points[ConvexHull(points, qhull_options="QJ").vertices], qhull_options="QJ"
+        )
+        cap = whole.near(*self.cap)
+        inside = [
+            part[outline.find_simplex(self.on_plane(whole.positions(part))) >= 0]
+            for part in np.array_split(cap, 1 + len(cap) // _AT_ONCE)
+        ]
+        return Healpix(
+            self.nside, np.union1d(np.concatenate(inside), self.numbers(np.arange(self.size)))
+        )
+
+    def with_rim(self) -> "Healpix":
+        """A patch with the neighbours of its pixels."""
+        around = self.base.neighbors(self.listed)
+        return Healpix(
+            self.nside, np.union1d(around[around >= 0], self.numbers(np.arange(self.size)))
+        )
+
     def band_limit(self, index: np.ndarray) -> float:
         return _BAND_PER_NSIDE * self.nside
 
@@ -129,8 +179,12 @@ class Healpix:
         return face << 2 * bits | interleaved(y, x, bits)
 
     def trends(self) -> np.ndarray:
-        """The monopole and the three dipoles, [4, size]."""
-        return np.vstack([np.ones(self.size), self.positions(np.arange(self.size)).T])
+        """The monopole and the three dipoles, [4, size]. A patch has two gradients for those."""
+        positions = self.positions(np.arange(self.size))
+        if self.listed is not None:
+            positions = self.on_plane(positions)
+            positions /= abs(positions).max(axis=0)
+        return np.vstack([np.ones(self.size), positions.T])
 
     @cached_property
     def nested_order(self) -> np.ndarray:
