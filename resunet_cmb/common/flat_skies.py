@@ -11,7 +11,7 @@ import numpy as np
 from scipy import fft
 
 from resunet_cmb.common.geometry import Flat, eb_to_qu, filter_maps
-from resunet_cmb.common.instrument import Experiment
+from resunet_cmb.common.instrument import Experiment, gaussian_beam
 from resunet_cmb.common.operators import lens, rotate_and_screen, smooth, without_shift
 from resunet_cmb.common.orphics_engine import OrphicsEngine
 from resunet_cmb.common.theory import Spectra
@@ -20,6 +20,7 @@ DISTORTIONS = ("alpha", "kappa", "tau")
 FIELDS = (*DISTORTIONS, "e")
 ENGINES = ("fft", "orphics")
 BOX_WIDTH = 1.5  # a cut patch comes from a periodic sky at least this much wider
+_PATCH_WIDTH = 65.0  # arcmin: the FWHM of the patches of a patchy excess
 _BEAM_MARGIN = 6  # pixels, besides twice the beam's width
 
 
@@ -141,7 +142,8 @@ class Simulator:
         q, u = observed[:, :ny, :nx] + noise_scale * draw_noise(self.experiment, self.grid, rng=rng)
         if self.experiment.excess is not None:
             power = self.experiment.excess(self.box.ell)
-            q, u = np.array([q, u]) + self.draw_excess(power, rng, self.experiment.excess_ee)
+            excess = self.draw_excess(power, rng, self.experiment.excess_ee)
+            q, u = np.array([q, u]) + excess * self._draw_patches(rng)
         return Sky(q, u, *truth[:, :ny, :nx])
 
     def draw_excess(
@@ -153,6 +155,15 @@ class Simulator:
         amplitude = np.sqrt(power) * self.experiment.kept_of_sky(box) * (box.ell > 0)
         e, b = filter_maps(white, amplitude / box.step)
         return np.array(eb_to_qu(e * math.sqrt(ee), b, box), np.float32)[:, :ny, :nx]
+
+    def _draw_patches(self, rng: np.random.Generator) -> np.ndarray | float:
+        """A smooth, lognormal factor on the excess, with a mean square of 1."""
+        if not self.experiment.patchiness:
+            return 1.0
+        white = rng.standard_normal(self.grid.shape, dtype=np.float32)
+        blurred = filter_maps(white, gaussian_beam(self.grid.ell, _PATCH_WIDTH))
+        factor = np.exp(self.experiment.patchiness * blurred / blurred.std())
+        return factor / np.sqrt(np.mean(factor**2))
 
     def _draw_modes(self, rng: np.random.Generator) -> np.ndarray:
         white = rng.standard_normal((*self._amplitudes.shape, 2), dtype=np.float32)

@@ -64,6 +64,7 @@ class Experiment:
     efficiency: float = 1.0  # the amplitude of the sky's polarization in the map, over the model's
     excess: Curve | None = None  # C^BB of foregrounds and noise that nobody stated
     excess_ee: float = 1.0  # their C^EE over that, which for dust is about 2
+    patchiness: float = 0.0  # the deviation of the log of their amplitude from place to place
 
     def __post_init__(self) -> None:
         for name, unit in (("noise", "µK-arcmin"), ("beam", "arcmin")):

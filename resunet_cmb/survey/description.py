@@ -27,6 +27,7 @@ from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.estimators.plausibility import most_aliasing
 from resunet_cmb.estimators.pure_modes import Modes
 from resunet_cmb.survey.anisotropy import Anisotropy, Sectors
+from resunet_cmb.survey.patchiness import patchiness
 from resunet_cmb.survey.pseudo_power import Correlations, PseudoPower
 
 _SLOPES = (-1.5, -2.0, -2.5, -3.0, -4.0)
@@ -62,6 +63,7 @@ class Description:
     excess: float = 0.0  # C^BB at ℓ = 500, beyond the CMB and that noise
     slope: float = 0.0  # of the excess with ℓ
     excess_ee: float = 1.0  # the excess in E over that in B
+    patchiness: float = 0.0  # of the excess, as `Experiment` has it
     aliasing: float = 0.0  # the white C_ℓ that coarse pixels make of shorter modes
 
     @property
@@ -83,7 +85,12 @@ class Description:
         if not self.excess and not self.aliasing:
             return experiment
         power = self.excess * _power_law(EXCESS_ELL, self.slope) + self.aliasing
-        return replace(experiment, excess=Curve.of(EXCESS_ELL, power), excess_ee=self.excess_ee)
+        return replace(
+            experiment,
+            excess=Curve.of(EXCESS_ELL, power),
+            excess_ee=self.excess_ee,
+            patchiness=self.patchiness,
+        )
 
     def with_levels(self, experiment: Experiment) -> Experiment:
         if self.noise_factor != 1:
@@ -96,6 +103,7 @@ def summary(descriptions: list[Description]) -> str:
 
     phrases = {
         "excess": (0, "foregrounds or 1/f noise of {} µK² at ℓ = 500"),
+        "patchiness": (0, "patches in that, whose log amplitude scatters by {}"),
         "aliasing": (0, "white power, as from aliasing, of {} µK²"),
         "noise_factor": (1, "{} times the stated noise"),
         "efficiency": (1, "{} times the model's E"),
@@ -238,7 +246,7 @@ def describe(
             found["excess_ee"] = 1 + round(2 * fit.terms[_EXCESS_E] / fit.terms[_EXCESS]) / 2
             found["slope"] = _SLOPES[fit.slope]
     sigma = np.sqrt(model.variance(fitted, count))
-    return Description(
+    description = Description(
         l_min=model.power.l_min,
         l_max=model.power.l_max,
         measured=measured.reshape(2, -1),
@@ -248,6 +256,10 @@ def describe(
         anisotropy=model.sectors.worst(on_modes, count),
         **found,
     )
+    if not description.excess:
+        return description
+    dusty = replace(patch, experiment=description.with_excess(patch.experiment))
+    return replace(description, patchiness=patchiness(maps, dusty, spectra))
 
 
 def surprise(maps: list[Modes], patch: Patch, spectra: Spectra) -> float:

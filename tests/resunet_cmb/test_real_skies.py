@@ -110,6 +110,17 @@ def test_dust_and_efficiency_are_measured_and_more_lensing_is_not_taken_for_them
     assert resunet_cmb.quadratic_estimate(q, u, 1.0).descriptions[0].excess == 0
 
 
+@pytest.mark.parametrize("sigma", [0, 0.4])
+def test_patchy_dust_is_told_from_gaussian_dust(sigma):
+    def change(sky, seed):
+        blurred = gaussian_field(np.exp(-((BOX.ell / 100) ** 2)), 50 + seed).real
+        dust = gaussian_field(dust_power(BOX.ell, 0.3) * (BOX.ell > 100), seed)
+        return sky + dust * np.exp(sigma * blurred / blurred.std() - sigma**2)
+
+    (found,) = resunet_cmb.quadratic_estimate(*skies(4, change), 1.0).descriptions
+    assert found.patchiness == pytest.approx(sigma, abs=0.11 * bool(sigma))
+
+
 @pytest.mark.parametrize("noise", [0.5, 8.0, 25.0])
 def test_noise_is_measured_if_it_is_left_out(noise):
     with pytest.warns(Note, match="The map shows a noise of"):
