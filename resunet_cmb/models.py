@@ -59,10 +59,13 @@ def load_model(path: PathLike) -> "keras.Model":
 
 def shipped_model(noise: float, beam: float | None = None) -> Path:
     """Return the path of the shipped model for Δ_T in µK-arcmin and a FWHM in arcmin."""
-    experiment = Experiment.of(noise, beam)
-    for path, record in _shipped_records():
-        if record.covers(experiment):
-            return path
+    return Path(str(_shipped(Experiment.of(noise, beam)).source))
+
+
+def _shipped(experiment: Experiment) -> Trained:
+    for trained in _all_shipped():
+        if trained.record.covers(experiment):
+            return trained
     raise ValueError(
         f"No shipped model covers {experiment}: they are for no noise and no beam, and for 0.2 to "
         "30 µK-arcmin with beams up to 5′. Train one with python -m pipelines.train_resunet."
@@ -71,9 +74,7 @@ def shipped_model(noise: float, beam: float | None = None) -> Path:
 
 def choose_model(model: "PathLike | keras.Model | None", experiment: Experiment) -> Trained:
     """Return the user's model, or else a shipped one, if it is for this experiment."""
-    trained = open_model(
-        shipped_model(experiment.noise, experiment.beam) if model is None else model
-    )
+    trained = _shipped(experiment) if model is None else open_model(model)
     trained.record.require_covers(experiment)
     return trained
 
@@ -95,7 +96,7 @@ def _open_file(path: Path, changed: int) -> Trained:
 
 
 @lru_cache(maxsize=1)
-def _shipped_records() -> list[tuple[Path, ModelRecord]]:
+def _all_shipped() -> list[Trained]:
     """The noisiest first: where two cover an experiment, that one has fewer stages."""
-    records = [(path, open_model(path).record) for path in SHIPPED.glob("*.keras")]
-    return sorted(records, key=lambda entry: entry[1].noise_range, reverse=True)
+    models = map(open_model, SHIPPED.glob("*.keras"))
+    return sorted(models, key=lambda trained: trained.record.noise_range, reverse=True)

@@ -39,6 +39,7 @@ def measure(
     if "alpha" not in estimate.fields:
         raise ValueError("Spectra need a model that estimates α.")
     read = gauges.read_gauges(estimate, qu, patch, footprint.softly_owned, estimator.spectra)
+    estimate = estimate._replace(fields={name: estimate.fields[name] for name in DISTORTIONS})
     return estimate.times(estimator.rough_gains(patch), patch.grid.pixel), read
 
 

@@ -9,17 +9,18 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import ducc0
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import ndimage
+from scipy import ndimage, sparse
 
 from resunet_cmb.common import fourier
 from resunet_cmb.common.flat_skies import DISTORTIONS, Stream, sky_rng
-from resunet_cmb.common.geometry import cosine_ramp
+from resunet_cmb.common.geometry import Flat, cosine_ramp
 from resunet_cmb.common.geometry.correlation import SCALAR, correlation, spectrum_of
 from resunet_cmb.common.geometry.harmonics import degrees_and_orders, synthesis_at, transpose_at
 from resunet_cmb.common.instrument import Experiment
@@ -79,10 +80,10 @@ class Bands(NamedTuple):
         return [*self.l_min[own], self.l_max[own][-1]]
 
     @property
-    def on_sphere(self) -> list[tuple[int, int]]:
+    def on_sphere(self) -> tuple[tuple[int, int], ...]:
         """The ranges of ℓ behind α's first bands. The lowest starts at 0."""
         ranges = pairwise([0, *self.edges("alpha")[1:]])
-        return [(low, high) for low, high in ranges if high <= self.sphere_lmax + 1]
+        return tuple((low, high) for low, high in ranges if high <= self.sphere_lmax + 1)
 
     def mean_of(self, spectra: Spectra) -> np.ndarray:
         """Σ (2ℓ + 1) C_ℓ / Σ (2ℓ + 1) over each band."""
@@ -115,9 +116,30 @@ class Products(NamedTuple):
         """The real modes of each band on the sphere, [estimate, mode], less the uniform α."""
         window, alm = self.harmonics[-1], self.harmonics[:-1]
         alm = alm - np.outer(alm[:, 0] / window[0], window)
-        ell, m = degrees_and_orders(bands.sphere_lmax)
-        alm *= np.where(m > 0, math.sqrt(2), 1)
-        return [alm.compress((a <= ell) & (ell < b), 1).view(float) for a, b in bands.on_sphere]
+        return [
+            (alm.take(own, 1) * weight).view(float)
+            for own, weight in _coefficients(bands.on_sphere, bands.sphere_lmax)
+        ]
+
+
+@lru_cache(maxsize=2)
+def _coefficients(ranges: tuple[tuple[int, int], ...], lmax: int) -> list[tuple[np.ndarray, ...]]:
+    """The places of each range's a_ℓm, and the factor by which they stand for -m too."""
+    ell, m = degrees_and_orders(lmax)
+    places = (np.flatnonzero((low <= ell) & (ell < high)) for low, high in ranges)
+    return [(own, np.where(m[own] > 0, math.sqrt(2), 1)) for own in places]
+
+
+@lru_cache(maxsize=6)
+def _averaging(grid: Flat, edges: tuple[int, ...]) -> sparse.csr_array:
+    """Takes products of the modes of `rfft2` to the mean C_ℓ of each band, [band, mode]."""
+    band = np.digitize(grid.ell[grid.half], edges) - 1
+    twice = np.broadcast_to(np.arange(band.shape[1]) % (grid.shape[1] / 2) > 0, band.shape)
+    members = np.array([(band == own) * (1 + twice) for own in range(len(edges) - 1)])
+    members = members.reshape(len(members), -1)
+    return sparse.csr_array(
+        members / members.sum(1, keepdims=True).clip(1) * grid.step**4 / grid.area
+    )
 
 
 class Footprint:
@@ -165,14 +187,14 @@ class Footprint:
         for name in DISTORTIONS:
             stack = np.array([found[name] for found in maps])
             stack -= stack.sum((1, 2), keepdims=True) / max(weight.sum(), 1e-6) * weight
-            modes = fourier.fft2(stack)
-            flat.append(grid.band_mean(grid.cross_power(modes[:, None], modes), bands.edges(name)))
+            modes = fourier.rfft2(stack).reshape(len(stack), -1).T
+            pairs = (modes[:, :, None] * modes[:, None].conj()).real.reshape(len(modes), -1)
+            means = _averaging(grid, tuple(bands.edges(name))) @ pairs
+            flat.append(means.T.reshape(len(stack), len(stack), -1))
         long_modes = [
             self._harmonics(m, bands.sphere_lmax) for m in (*(f["alpha"] for f in maps), weight)
         ]
-        return Products(
-            np.nan_to_num(np.concatenate(flat, -1)), np.array(long_modes), np.array(gauges)
-        )
+        return Products(np.concatenate(flat, -1), np.array(long_modes), np.array(gauges))
 
     def _harmonics(self, maps: np.ndarray, lmax: int) -> np.ndarray:
         return transpose_at(self.cell_sums(maps).ravel(), lmax, self.places)

@@ -13,6 +13,7 @@ from types import EllipsisType
 import numpy as np
 from scipy import fft
 
+from resunet_cmb.common import fourier
 from resunet_cmb.common.geometry.image import FLATNESS, Image, Orientation
 
 ARCMIN = math.pi / 180 / 60
@@ -213,4 +214,4 @@ def filter_maps(maps: np.ndarray, response: np.ndarray) -> np.ndarray:
     """Multiply the modes of real maps by an even, real `response`."""
     shape = maps.shape[-2:]
     half = response[..., : shape[1] // 2 + 1].astype(maps.dtype)
-    return fft.irfft2(fft.rfft2(maps) * half, shape)
+    return fourier.irfft2(fourier.rfft2(maps) * half, (shape[0], shape[1]))
