@@ -1,4 +1,4 @@
-"""Fill the masked pixels of a HEALPix map (T, or I, Q, U) or of a 2-D image.
+"""Fill the masked pixels of a HEALPix map or a survey's image (T, or I, Q, U), or of any image.
 
 It writes a sample by default: only a sample has the right power inside the holes. The mean has
 the least error, and is too smooth.
@@ -6,6 +6,7 @@ the least error, and is too smooth.
 Examples:
   python -m pipelines.inpaint data/example_sky.fits --out filled.fits
   python -m pipelines.inpaint map.fits --mask mask.fits --fill mean --std error.fits --out mean.fits
+  python -m pipelines.inpaint car.fits --mask sources.fits --ivar ivar.fits --out filled.fits
   python -m pipelines.inpaint map.fits --mask mask.fits --method network --degrade --out net.fits
 """
 
@@ -20,24 +21,24 @@ from resunet_cmb.common.outputs import claim
 
 if TYPE_CHECKING:
     from resunet_cmb.common.skymap import SkyMap
-    from skyreconnet.inpainting import Fill
+    from skyreconnet.fill import Fill
 
 FORMAT_VERSION = 1
 _OF_THE_MAP = (
-    *("mask", "pol_mask", "variance", "threshold", "unit", "convention", "nest"),
-    *("columns", "mask_column", "pol_mask_column", "variance_columns"),
+    *("mask", "pol_mask", "variance", "ivar", "threshold", "unit", "convention", "nest"),
+    *("columns", "mask_column", "pol_mask_column", "variance_columns", "ivar_column"),
 )
 _OF_THE_FILL = (
-    "seed",
-    "method",
-    "model",
-    "cl",
-    "beam",
-    "convention",
-    "tolerance",
-    "max_iterations",
+    *("seed", "method", "model", "cl", "beam", "noise", "pixel_window", "convention"),
+    *("logarithm", "fill_outside", "tolerance", "max_iterations"),
 )
-_FILE_CARDS = {"INPUT": "map", "MASK": "mask", "POLMASK": "pol_mask", "VARIANCE": "variance"}
+_FILE_CARDS = {
+    "INPUT": "map",
+    "MASK": "mask",
+    "POLMASK": "pol_mask",
+    "VARIANCE": "variance",
+    "IVAR": "ivar",
+}
 _ABOUT = {
     "sample": "A sample has the right power in the holes. For the least error, use --fill mean.",
     "mean": "The mean has the least error but lacks power in the holes. Take no spectra of it.",
@@ -50,12 +51,17 @@ def make_parser() -> argparse.ArgumentParser:
     add("map", type=Path, help="FITS or npy; NaN and UNSEEN pixels are filled too")
     add("--mask", type=Path, metavar="FILE", help="1 where seen; HEALPix masks at any Nside")
     add("--out", type=Path, required=True, metavar="FILE", help="a PNG is written beside it")
-    add("--method", choices=["exact", "network"], help="default: exact, or network with --model")
-    add("--fill", choices=["sample", "mean"], default="sample", help="default: sample")
+    add(
+        "--method",
+        choices=["exact", "network", "diffusive"],
+        help="default: exact, or network with --model",
+    )
+    add("--fill", choices=["sample", "mean"], help="default: sample, unless diffusive")
     add("--samples", type=positive_int, default=1, metavar="N", help="one FITS extension each")
     add("--std", type=Path, metavar="FILE", help="also write the error of the mean in each pixel")
     add("--std-samples", type=positive_int, default=100, metavar="N", help="for --std (100)")
-    command.add_seed(parser)
+    add("--fill-outside", action="store_true", help="fill the outside of an image's footprint too")
+    add("--seed", type=command.natural, help="default: a fresh one, which the header records")
 
     add = command.add_map_options(parser, "one, or I Q U (default: I Q U if all there)")
     add("--pol-mask", type=Path, metavar="FILE", help="the mask of Q and U, if it differs")
@@ -68,8 +74,16 @@ def make_parser() -> argparse.ArgumentParser:
     add("--noise", type=float, help="white noise of T in µK-arcmin, √2 larger in Q and U")
     add("--variance", type=Path, metavar="FILE", help="the noise variance of each pixel")
     add("--variance-columns", nargs="+", metavar="NAME", help="such as II_COV QQ_COV UU_COV")
+    add("--ivar", type=Path, metavar="FILE", help="or its inverse, in 1 / (the map's unit)²")
+    add("--ivar-column", nargs="+", metavar="NAME", help="if that file leaves a choice")
+    add("--pixel-window", action="store_true", help="apply that of an image's pixels to --cl")
 
     add = parser.add_argument_group("the methods").add_argument
+    add(
+        "--logarithm",
+        action=argparse.BooleanOptionalAction,
+        help="fill the map's logarithm (default: if it is a foreground)",
+    )
     add("--model", type=Path, metavar="FILE", help="default: the shipped Nside 64 network")
     add("--degrade", action="store_true", help="average a finer map down to the network's Nside")
     add("--tolerance", type=positive_float, default=1e-4, help="of the exact mean (1e-4)")
@@ -80,7 +94,11 @@ def make_parser() -> argparse.ArgumentParser:
 @command.parsed_by(make_parser)
 def main(options: argparse.Namespace) -> None:
     options.method = options.method or ("exact" if options.model is None else "network")
+    options.fill = options.fill or ("mean" if options.method == "diffusive" else "sample")
     rules = {
+        "The diffusive fill has only a mean, and so no samples and no --std.": (
+            options.method == "diffusive" and (options.fill == "sample" or options.std)
+        ),
         "There is only one mean. Leave out --samples or --fill mean.": (
             options.fill == "mean" and options.samples > 1
         ),
@@ -88,7 +106,7 @@ def main(options: argparse.Namespace) -> None:
             options.degrade and options.method != "network"
         ),
         "--degrade cannot degrade a variance map. Give --noise instead.": (
-            options.degrade and options.variance
+            options.degrade and (options.variance or options.ivar)
         ),
         "--std-samples must be 2 or more.": options.std_samples < 2,
     }
@@ -97,7 +115,7 @@ def main(options: argparse.Namespace) -> None:
             raise ValueError(message)
     picture = command.picture_beside(options.out)
     outputs = [options.out, *filter(None, [options.std]), picture]
-    inputs = picked(options, "map", "mask", "pol_mask", "variance", "cl", "beam", "model").values()
+    inputs = picked(options, *_FILE_CARDS.values(), "cl", "beam", "model").values()
     with claim(*outputs, overwrite=options.overwrite, inputs=inputs):
         _fill_and_write(_read(options), options, picture)
     print(_ABOUT[options.fill])
@@ -110,7 +128,7 @@ def _read(options: argparse.Namespace) -> "SkyMap":
     from skyreconnet.network.storage import model_record
     from skyreconnet.observed import degraded, observed_sky
 
-    polarized = options.method == "exact"
+    polarized = options.method != "network"
     sky = observed_sky(options.map, polarized=polarized, **picked(options, *_OF_THE_MAP))
     is_table = isinstance(sky.geometry, Healpix) and sky.form.is_fits
     for path in filter(None, (options.out, options.std)):
@@ -127,7 +145,6 @@ def _read(options: argparse.Namespace) -> "SkyMap":
 def _fill_and_write(sky: "SkyMap", options: argparse.Namespace, picture: Path) -> None:
     from pipelines.pictures import draw_fill
     from resunet_cmb.common.io.map_writer import require_room, write_maps
-    from resunet_cmb.common.units import microkelvin_per
     from skyreconnet.inpainting import inpaint
     from skyreconnet.observed import patch_around, pixels_to_fill
 
@@ -137,11 +154,8 @@ def _fill_and_write(sky: "SkyMap", options: argparse.Namespace, picture: Path) -
     require_room(options.out, count, len(sky.components) * written.size)
     if options.method == "network":
         print("Loading and compiling the network, which takes some seconds.", flush=True)
-    noise = options.noise and options.noise / microkelvin_per(sky.unit or "uK")
     samples = int(options.fill == "sample")
-    fill = inpaint(
-        sky, samples=samples, noise=noise, progress=True, **picked(options, *_OF_THE_FILL)
-    )
+    fill = inpaint(sky, samples=samples, progress=True, **picked(options, *_OF_THE_FILL))
 
     def as_written(maps: Any) -> "SkyMap":
         return fill.sky.holding(maps).on(patch or fill.sky.geometry)
@@ -156,7 +170,7 @@ def _fill_and_write(sky: "SkyMap", options: argparse.Namespace, picture: Path) -
         write_maps(options.std, [as_written(scatter)], cards=cards)
     title = f"{options.map.name}: {fill.method} fill, {options.fill}"
     draw_fill(picture, fill.sky, fill.sky.holding(first).values[0], title)
-    print(f"Filled {1 - fill.seen.mean():.1%} of the pixels by the {fill.method} method.")
+    print(f"Filled {fill.filled.mean():.1%} of the pixels by the {fill.method} method.")
     if patch:
         print(f"The input lists a small patch, so only the {patch.size} pixels within it are kept.")
 
@@ -171,15 +185,16 @@ def _cards(options: argparse.Namespace, fill: "Fill") -> dict[str, Any]:
         "METHOD": fill.method,
         "FILL": options.fill,
         "NSAMPLES": (options.samples, "maps in this file, one in each extension"),
-        "SEED": str(options.seed),
-        "HIDDEN": (float(1 - fill.seen.mean()), "fraction of the pixels that was filled"),
+        "SEED": str(fill.seed),
+        "LOGFILL": (fill.of_logarithm, "whether the logarithm was filled"),
+        "HIDDEN": (float(fill.filled.mean()), "fraction of the pixels that was filled"),
         "THRESH": (options.threshold, "seen where the mask is above this"),
         "SPECTRUM": options.cl.name if options.cl else "estimated",
     }
     if fill.method == "network":
         cards["MODEL"] = options.model.name if options.model else "shipped"
         cards["DEGRADE"] = options.degrade
-    else:
+    elif fill.method == "exact":
         cards["TOLERANC"] = options.tolerance
     files = {key: getattr(options, name) for key, name in _FILE_CARDS.items()}
     cards |= {key: path.name for key, path in files.items() if path}

@@ -97,8 +97,8 @@ def draw_fill(path: PathLike, sky: SkyMap, filled: np.ndarray, title: str) -> No
     is_sky = isinstance(grid, Healpix)
     view = MapView(grid, footprint=None if sky.listed_pixels is None else np.arange(grid.size))
     unit = literal(sky.unit) or "map unit"
-    centred = filled.copy()
-    centred[0] -= fitted_trend(grid, filled[0], seen[0])
+    centred = np.nan_to_num(filled)
+    centred[0] -= fitted_trend(grid, centred[0], seen[0])
     shares = seen.mean(axis=1, keepdims=True)
     spectra = auto_spectra(grid, centred * seen) / shares, auto_spectra(grid, centred)
     ell = np.arange(spectra[0].shape[1])

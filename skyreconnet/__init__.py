@@ -4,14 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from skyreconnet.inpainting import Fill, inpaint
+    from skyreconnet.fill import Fill
+    from skyreconnet.inpainting import inpaint
     from skyreconnet.network.architectures import build_skyreconnet
     from skyreconnet.network.storage import load_model
 
 __all__ = ["Fill", "build_skyreconnet", "inpaint", "load_model"]
 
 _HOMES = {
-    "Fill": "inpainting",
+    "Fill": "fill",
     "inpaint": "inpainting",
     "build_skyreconnet": "network.architectures",
     "load_model": "network.storage",

@@ -1,4 +1,4 @@
-"""Whether a HEALPix map is what the fills take it for. Maps are standardised, [fields, npix]."""
+"""Whether a map is what the fills take it for. Maps are standardised, [fields, npix]."""
 
 import warnings
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from resunet_cmb.common.geometry import Healpix
 from resunet_cmb.common.geometry.harmonics import harmonics
-from resunet_cmb.common.skymap import SkyMap
+from resunet_cmb.common.geometry.transform import Transform
 from skyreconnet.gaussian.deconvolution import taper
 
 _BRIGHTEST_DEVIATIONS = 12
@@ -33,23 +33,27 @@ def warn_if_unlike_a_sky(sphere: Healpix, maps: np.ndarray, seen: np.ndarray) ->
         )
 
 
-def require_noise_within_map(maps: np.ndarray, sky: SkyMap) -> None:
+def require_noise_within_map(maps: np.ndarray, ivar: np.ndarray, seen: np.ndarray) -> None:
     """A map holds its noise, so <d² / σ²> is at least 1. `maps` are in the sky's unit."""
-    ratio = np.mean(maps**2 * sky.ivar, axis=1, where=sky.seen).min()
+    ratio = np.mean(maps**2 * ivar, axis=1, where=seen).min()
     if 0 < ratio < _QUIETEST_MAP:
         raise ValueError(
-            f"The stated `variance` is {1 / ratio:.2g} times the map's own. Check its unit, and "
+            f"The stated variance is {1 / ratio:.2g} times the map's own. Check its unit, and "
             "give the map's with `unit`."
         )
 
 
-def require_true_convention(sphere: Healpix, maps: np.ndarray, seen: np.ndarray) -> None:
-    """The wrong sign of U shares E's power equally with B. Every real sky has more E than B."""
+def require_true_sphere_convention(sphere: Healpix, maps: np.ndarray, seen: np.ndarray) -> None:
+    lmax = min(2 * sphere.nside, round(_SIGN_LMAX / sphere.share**0.25))
     weights = taper(sphere, seen[1], np.sqrt(sphere.pixel_area))
-    transform = harmonics(sphere, min(2 * sphere.nside, round(_SIGN_LMAX / sphere.share**0.25)))
+    require_true_convention(harmonics(sphere, lmax), maps, weights)
+
+
+def require_true_convention(transform: Transform, maps: np.ndarray, weights: np.ndarray) -> None:
+    """The wrong sign of U shares E's power equally with B. Every real sky has more E than B."""
     ell = np.arange(2, transform.lmax + 1)
     octave = np.log2(ell).astype(int)
-    share = sphere.share * np.mean(weights**2) ** 2 / np.mean(weights**4)
+    share = transform.share * np.mean(weights**2) ** 2 / np.mean(weights**4)
     modes = np.bincount(octave, 2 * ell + 1) * share
     log_ratios = []
     for sign in (1, -1):

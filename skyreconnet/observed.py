@@ -5,21 +5,25 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import ndimage
+from scipy.spatial import KDTree
 
-from resunet_cmb.common.geometry import Healpix, Lattice, lattice_of
+from resunet_cmb.common.geometry import Healpix, Lattice, is_survey_image, lattice_of
 from resunet_cmb.common.geometry.plane_waves import LARGEST_RADIUS
 from resunet_cmb.common.instrument import spherical_beam
 from resunet_cmb.common.io.curves import read_beams, read_cmb_spectra
 from resunet_cmb.common.io.maps import Columns, read_sky
 from resunet_cmb.common.io.ordering import require_true_ordering
 from resunet_cmb.common.io.weights import SEEN_ABOVE, SEEN_SHARE, read_ivar, read_mask
-from resunet_cmb.common.skymap import SkyMap
+from resunet_cmb.common.notices import note
+from resunet_cmb.common.skymap import SkyMap, shared_by_q_and_u
 from resunet_cmb.common.units import is_number, microkelvin_per, number_in
 from skyreconnet.gaussian.conditional import field_groups
 
 MIN_SEEN_PIXELS = 30
 NSIDES = (2, 4096)
 IMAGE_SIDES = (8, 4096)
+POLARIZATION_VARIANCE = np.array([[1.0], [2.0], [2.0]])  # of I, Q and U, over that of I
 _PATCH_RADIUS = math.acos(1 / 3)  # of a cap of a third of the sky, which no longer fixes the dipole
 _SPECTRUM_PLACES = {"tt": (0, 0), "ee": (1, 1), "bb": (2, 2), "te": (0, 1)}
 
@@ -30,6 +34,7 @@ def observed_sky(
     *,
     pol_mask: Any = None,
     variance: Any = None,
+    ivar: Any = None,
     threshold: float = SEEN_ABOVE,
     unit: str | None = None,
     convention: str | None = None,
@@ -38,6 +43,7 @@ def observed_sky(
     mask_column: Columns = None,
     pol_mask_column: Columns = None,
     variance_columns: Columns = None,
+    ivar_column: Columns = None,
     polarized: bool = True,
 ) -> SkyMap:
     """Return a map with its masks and noise. `inpaint` explains the arguments."""
@@ -47,14 +53,18 @@ def observed_sky(
         ("mask_column", mask, mask_column),
         ("pol_mask_column", pol_mask, pol_mask_column),
         ("variance_columns", variance, variance_columns),
+        ("ivar_column", ivar, ivar_column),
     ):
         if source is None and choice is not None:
             raise ValueError(f"`{name}` needs `{name.rpartition('_')[0]}`.")
+    if variance is not None and ivar is not None:
+        raise ValueError("Give `variance` or `ivar`, not both.")
     was_read = isinstance(sky, SkyMap)
     if not was_read:
         how: dict[str, Any] = {"unit": unit and str(unit), "convention": convention, "nest": nest}
         sky = read_sky(sky, columns=columns, polarized=polarized, **how)
-    if not (polarized and _is_within(sky, LARGEST_RADIUS)):
+    is_survey = polarized and is_survey_image(sky.geometry)
+    if not (is_survey or (polarized and _is_within(sky, LARGEST_RADIUS))):
         require_supported(lattice(sky))
     if pol_mask is not None and len(sky.components) == 1:
         raise ValueError("A polarization mask needs a map of I, Q and U, [3, npix].")
@@ -66,9 +76,23 @@ def observed_sky(
         if weights is not None:
             how = {"column": column, "threshold": threshold, "option": option}
             seen[rows] = read_mask(weights, sky.geometry, sky.components[rows], sky.form, **how)
+    weights, option, column = (
+        (ivar, "ivar", ivar_column)
+        if variance is None
+        else (variance, "variance", variance_columns)
+    )
+    if weights is not None:
+        sky = replace(
+            sky, ivar=read_ivar(weights, sky, columns=column, option=option, absolute=True)
+        )
+        seen &= sky.ivar > 0
+    if is_survey and not was_read:
+        padding = _padding(sky)
+        if count := np.count_nonzero(padding & seen[0]):
+            note(f"Took {count:,} pixels that are exactly 0 as gaps.")
+        seen = shared_by_q_and_u(seen & sky.seen & ~padding, sky.components)
+        sky = replace(sky, unseen_values=np.where(sky.seen[~seen], sky.values[0][~seen], np.nan))
     sky = sky if seen.all() else sky.masked(seen)
-    if variance is not None:
-        sky = sky.weighted(read_ivar(variance, sky, columns=variance_columns, option="variance"))
     if (count := sky.seen.sum(axis=1).min()) < MIN_SEEN_PIXELS:
         raise ValueError(
             f"The mask is empty or nearly so: it leaves {count} seen pixels, and a fill needs "
@@ -76,6 +100,14 @@ def observed_sky(
         )
     require_true_ordering(sky, stated=was_read or nest is not None)
     return sky
+
+
+def _padding(sky: SkyMap) -> np.ndarray:
+    """Map-makers write zeros where they have no data. A lone zero may be a value."""
+    zero = ((sky.values[0] == 0) & sky.seen).all(axis=0)
+    if zero.any():
+        zero = ndimage.binary_opening(zero.reshape(sky.geometry.shape), np.ones((2, 2))).ravel()
+    return zero
 
 
 def lattice(sky: SkyMap) -> Lattice:
@@ -158,59 +190,80 @@ class Standardised(NamedTuple):
         return cls(maps / np.where(scale > 0, scale, 1), trend, scale)
 
 
-def noise_variance(sky: SkyMap, noise: float | None) -> np.ndarray | None:
-    """Return the stated variance of each pixel, which broadcasts to [fields, size].
-
-    White noise Δ gives Δ² / Ω_pixel in T, and twice that in Q and U. Holes get a map's mean.
-    """
-    if sky.ivar is not None:
-        if noise is not None:
-            raise ValueError("Give `noise` or `variance`, not both.")
-        variance = np.divide(1, sky.ivar, out=np.zeros(sky.seen.shape), where=sky.seen)
-        return np.where(sky.seen, variance, np.mean(variance, 1, where=sky.seen, keepdims=True))
+def stated_noise(sky: SkyMap, noise: float | None) -> float | None:
+    """From µK-arcmin to the map's unit × arcmin. A map that states no unit is taken as in µK."""
     if noise is None:
         return None
-    if hasattr(noise, "unit"):
-        noise = number_in("uK arcmin", noise, "noise") / microkelvin_per(sky.unit or "uK")
+    if sky.ivar is not None:
+        raise ValueError("Give `noise`, or `variance` or `ivar`, not both.")
+    noise = number_in("uK arcmin", noise, "noise")
     if not 0 <= noise < np.inf:
         raise ValueError(f"`noise` must be zero or positive, not {noise}.")
-    assert isinstance(sky.geometry, Healpix)
-    polarization_factor = np.array([[1.0], [2.0], [2.0]])[: len(sky.components)]
-    return (noise / sky.geometry.pixel_arcmin) ** 2 * polarization_factor
+    return noise / microkelvin_per(sky.unit or "uK")
+
+
+def noise_variance(sky: SkyMap, noise: float | None) -> np.ndarray | None:
+    """Return the stated variance of each HEALPix pixel, which broadcasts to [fields, size].
+
+    White noise Δ gives Δ² / Ω_pixel in T. A hole in `ivar` gets the depth of the pixels about it.
+    """
+    sphere = sky.geometry
+    assert isinstance(sphere, Healpix)
+    if sky.ivar is None:
+        factors = POLARIZATION_VARIANCE[: len(sky.components)]
+        return None if noise is None else (noise / sphere.pixel_arcmin) ** 2 * factors
+    variance = np.divide(1, sky.ivar, out=np.zeros(sky.seen.shape), where=sky.ivar > 0)
+    for row in variance:
+        _continue_into_gaps(sphere, row)
+    return variance
+
+
+def _continue_into_gaps(sphere: Healpix, values: np.ndarray) -> None:
+    """Give each 0 the value of the nearest positive pixel, in place."""
+    gaps = np.flatnonzero(values == 0)
+    if len(gaps):
+        around = sphere.neighbours(gaps)
+        shore = np.unique(around[(around >= 0) & (values[around] > 0)])
+        nearest = KDTree(sphere.positions(shore)).query(sphere.positions(gaps))[1]
+        values[gaps] = values[shore[nearest]]
 
 
 def signal_spectra(sky: SkyMap, cl: Any, beam: Any) -> np.ndarray | None:
-    """Return the stated spectra times their beams, b_ℓ^X b_ℓ^Y C_ℓ^XY, [fields, fields, ℓ]."""
+    """Return the stated spectra times their beams, b_ℓ^X b_ℓ^Y C_ℓ^XY, [fields, fields, ℓ].
+
+    On HEALPix they reach the map's highest ℓ, and on an image their own.
+    """
     if cl is None:
         return None
-    sphere, fields = sky.geometry, len(sky.components)
-    assert isinstance(sphere, Healpix)
-    named = read_cmb_spectra(cl, sky.unit)
-    spectra = np.zeros((fields, fields, sphere.lmax + 1))
+    geometry, fields, named = sky.geometry, len(sky.components), read_cmb_spectra(cl, sky.unit)
+    lmax, reach = max(map(len, named.values())) - 1, 0
+    if isinstance(geometry, Healpix):
+        lmax, reach = geometry.lmax, 2 * geometry.nside
+    spectra = np.zeros((fields, fields, lmax + 1))
     for name, (row, column) in list(_SPECTRUM_PLACES.items())[: 1 if fields == 1 else 4]:
         if name not in named:
             raise ValueError(f"The spectra lack {name.upper()}. I, Q, U need TT, EE, BB and TE.")
-        spectrum = named[name][2 : sphere.lmax + 1]
-        if len(spectrum) < 2 * sphere.nside - 1:
+        spectrum = named[name][2 : lmax + 1]
+        if len(spectrum) < reach - 1:
             raise ValueError(
-                f"The spectrum ends at ℓ = {len(spectrum) + 1}, and {sphere} has modes up to "
-                f"{sphere.lmax}. Extend it, or give none, and it is estimated."
+                f"The spectrum ends at ℓ = {len(spectrum) + 1}, and {geometry} has modes up to "
+                f"{lmax}. Extend it, or give none, and it is estimated."
             )
         if row == column and (spectrum < 0).any():
             raise ValueError(f"The {name.upper()} spectrum has negative values.")
         spectra[[row, column], [column, row], 2 : len(spectrum) + 2] = spectrum
     if fields > 1 and (spectra[0, 1] ** 2 > 1.0001 * spectra[0, 0] * spectra[1, 1]).any():
         raise ValueError("TE² exceeds TT × EE. The order of the spectra is TT, EE, BB, TE.")
-    beams = _beams(beam, sphere, fields)
+    beams = _beams(beam, fields, lmax, reach)
     return spectra * beams * beams[:, None]
 
 
-def _beams(beam: Any, sphere: Healpix, fields: int) -> np.ndarray:
-    """b_ℓ of T, or of T, E and B."""
+def _beams(beam: Any, fields: int, lmax: int, reach: int) -> np.ndarray:
+    """b_ℓ of T, or of T, E and B. A table must go up to `reach`."""
     if beam is None or is_number(beam):
         width = 0.0 if beam is None else number_in("arcmin", beam, "beam")
         if not 0 <= width < np.inf:
             raise ValueError(f"`beam` must be a FWHM in arcmin, zero or positive, not {beam}.")
-        return np.array([spherical_beam(width, sphere.lmax, spin) for spin in (0, 2, 2)[:fields]])
-    curves = read_beams(beam, ("tt", "ee", "ee")[:fields], reach=2 * sphere.nside)
-    return np.array([curve(np.arange(sphere.lmax + 1)) for curve in curves])
+        return np.array([spherical_beam(width, lmax, spin) for spin in (0, 2, 2)[:fields]])
+    curves = read_beams(beam, ("tt", "ee", "ee")[:fields], reach=reach)
+    return np.array([curve(np.arange(lmax + 1)) for curve in curves])

@@ -14,18 +14,18 @@ _BAND_EDGES = np.array([10, 30, 60, 100, 129])  # at Nside 64; they scale with t
 
 
 def auto_spectra(grid: Lattice, maps: np.ndarray) -> np.ndarray:
-    """Return [fields, ℓ] to 2 Nside, or for an image [1, waves across it] to the Nyquist limit."""
+    """Return [fields, ℓ] to 2 Nside, or for an image [plane, waves across it] to its limit."""
     if isinstance(grid, Healpix) and grid.listed is not None:
         maps = maps.reshape(-1, grid.size)
-        pseudo = PseudoSpectra(grid, maps, np.ones(maps.shape, bool))
+        pseudo = PseudoSpectra.of(grid, maps, np.ones(maps.shape, bool))
         of_white = pseudo.couple(np.ones((1, grid.lmax + 1)))
         return (np.diagonal(pseudo.measured).T / of_white)[:, : 2 * grid.nside + 1]
     if isinstance(grid, Healpix):
         return np.diagonal(full_sky_spectra(grid, maps.reshape(-1, grid.size))).T
-    weights = edge_taper(grid)
-    modes = fft.rfft2((maps.reshape(grid.shape) - maps.mean()) * weights)
-    power = Rings(grid.shape).mean(np.abs(modes) ** 2) / np.sum(weights**2)
-    return power[None, : max(grid.shape) // 2 + 1]
+    weights, rings = edge_taper(grid), Rings(grid.shape)
+    modes = (fft.rfft2((plane - plane.mean()) * weights) for plane in maps.reshape(-1, *grid.shape))
+    power = np.array([rings.mean(np.abs(own) ** 2) for own in modes]) / np.sum(weights**2)
+    return power[:, : max(grid.shape) // 2 + 1]
 
 
 def band_ratios(spectrum: np.ndarray, truth: np.ndarray) -> dict[str, float]:

@@ -45,6 +45,7 @@ class SkyMap:
     unit: str = ""  # "" if nobody said
     ivar: np.ndarray | None = None  # [component, pixel]: the inverse variance of the noise
     form: Form = field(default_factory=Form)
+    unseen_values: np.ndarray | None = None  # what lay in `~seen`, if it is to be given back
 
     @property
     def listed_pixels(self) -> np.ndarray | None:

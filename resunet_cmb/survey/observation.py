@@ -94,7 +94,7 @@ def observed_sky(
     if mask is not None:
         sky = sky.masked(read_mask(mask, sky.geometry, "QU", sky.form, column=mask_column))
     if ivar is not None:
-        sky = sky.weighted(read_ivar(ivar, sky, columns=ivar_column, option="ivar"))
+        sky = sky.weighted(read_ivar(ivar, sky, columns=ivar_column, option="ivar", absolute=False))
     sky = _without_padding(sky)
     if not sky.seen.any():
         raise ValueError(

@@ -77,12 +77,13 @@ class SmoothBands:
             knots.append(knots[-1] + step)
         self.knots = first + (np.array(knots) - first) * (last - first) / (knots[-1] - first)
         self.hats = np.array([self.interpolate(row) for row in np.eye(len(knots))]) * self.modes
+        self.totals = self.hats.sum(axis=1)
 
     def interpolate(self, at_knots: np.ndarray) -> np.ndarray:
         return np.interp(np.log1p(self.ell), np.log1p(self.knots), at_knots)
 
     def mean(self, spectrum: np.ndarray) -> np.ndarray:
-        return spectrum @ self.hats.T / self.hats.sum(axis=1)
+        return spectrum @ self.hats.T / self.totals
 
     def deconvolve(
         self, measured: np.ndarray, couple: Callable[[np.ndarray], np.ndarray], rounds: int = 25

@@ -71,9 +71,9 @@ def image_model(plane: Flat, image: np.ndarray, seen: np.ndarray) -> GaussianMod
     return GaussianModel(ImageSignal(plane, power), np.full((1, 1), _NOISE_FLOOR))
 
 
-def edge_taper(plane: Flat) -> np.ndarray:
+def edge_taper(plane: Flat, widest: int = _EDGE_TAPER) -> np.ndarray:
     def along(side: int) -> np.ndarray:
         distance = np.minimum(np.arange(1, side + 1), np.arange(side, 0, -1))
-        return np.sin(np.pi / 2 * np.minimum(distance / min(_EDGE_TAPER, side / 8), 1)) ** 2
+        return np.sin(np.pi / 2 * np.minimum(distance / min(widest, side / 8), 1)) ** 2
 
     return np.outer(*map(along, plane.shape))

@@ -12,6 +12,7 @@ _BYTES_A_VALUE = 190  # maps, coefficients and trends, as measured
 _SMALL, _LARGE = BlockSizes(5, 48), BlockSizes(6, 96)
 _BYTES_AN_ENTRY = 4.8  # of the preconditioner, with its indices
 _ROOMY, _LARGE_FROM = 0.8, 20_000  # large blocks need this share of memory, and these pixels
+_WORKING_COPIES = 4
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -39,11 +40,19 @@ def affordable_blocks(grid: Lattice, fields: int, seen_share: float, samples: in
     available = bytes_available()
     roomy = bytes_needed(grid, fields, seen_share, samples, _LARGE) < _ROOMY * available
     blocks = _LARGE if roomy and grid.size > _LARGE_FROM else _SMALL
-    needed = bytes_needed(grid, fields, seen_share, samples, blocks)
-    if needed > available:
+    _require(bytes_needed(grid, fields, seen_share, samples, blocks))
+    return blocks
+
+
+def require_room_for_samples(values: int, samples: int) -> None:
+    """For a fill that needs little more than its input and its results."""
+    _require(8 * values * (samples + _WORKING_COPIES))
+
+
+def _require(needed: float) -> None:
+    if needed > (available := bytes_available()):
         raise ValueError(
-            f"This fill at {grid} needs about {needed / 1e9:.1f} GB of memory, and there are "
+            f"This fill needs about {needed / 1e9:.1f} GB of memory, and there are "
             f"{available / 1e9:.1f} GB. Degrade the map, fill the temperature alone, hold fewer "
             "samples at once, or use a larger machine."
         )
-    return blocks

@@ -1,14 +1,13 @@
 """Choosing the signal and the noise of a sky, from what the user states and what the map shows."""
 
 import warnings
-from itertools import pairwise
 
 import numpy as np
 
 from resunet_cmb.common.geometry import Healpix
 from skyreconnet.gaussian.conditional import Effort, ExactFill, GaussianModel, field_groups
 from skyreconnet.gaussian.sky_signal import SkySignal
-from skyreconnet.gaussian.sky_spectrum import PseudoSpectra, limit_correlation
+from skyreconnet.gaussian.sky_spectrum import PseudoSpectra, less_white, limit_correlation
 from skyreconnet.gaussian.white_noise import excess_variance
 
 _NOISE_FLOOR = 1e-5  # of the map's variance
@@ -18,11 +17,8 @@ _REFINEMENTS = 3
 _DOUBTFUL_MODES = 16
 _BAND_EDGE_SHARE = 20  # the last 1/20 of the multipoles count as the highest
 _MOST_FLOOR = 0.3  # of the fainter spectrum there, so that B keeps most of its power
-_LEAST_KEPT = 0.01  # of a spectrum, when noise is taken from it
 _REFINING_TOLERANCE = 1e-2
 _CHECKED_BANDS = (1 / 8, 1 / 2, 1, 2)  # their edges over Nside
-_CHANCE = 5  # deviations of cosmic variance, beyond which a stated spectrum is judged
-_WARNED, _REFUSED = 0.05, np.log(2)  # in ln of the map's power over the stated
 
 
 def sky_model(
@@ -37,11 +33,13 @@ def sky_model(
 
     `spectra` (of the signal, with the beam) and `variance` (of the noise) are estimated if None.
     """
-    pseudo = PseudoSpectra(sphere, maps, seen)
+    pseudo = PseudoSpectra.of(sphere, maps, seen, variance)
     known = np.zeros((len(maps), 1)) if variance is None else variance
     if spectra is not None:
-        model = _add_noise(pseudo, maps, seen, spectra, known, holds_noise=False)
-        _check_agreement(pseudo, model)
+        model = _add_noise(sphere, pseudo, maps, seen, spectra, known, holds_noise=False)
+        assert isinstance(model.signal, SkySignal)
+        stated = np.diagonal(model.signal.spectra).T + pseudo.white_level(model.noise)
+        pseudo.require_agreement(stated, np.array(_CHECKED_BANDS) * sphere.nside)
         return model
     totals = pseudo.estimate()
     if len(maps) > 1:
@@ -51,15 +49,16 @@ def sky_model(
         totals[2, 2] = np.clip(
             totals[2, 2], np.where(pseudo.bands.ell < 2 * third, white, 0), white
         )
-    model = _add_noise(pseudo, maps, seen, totals, known, holds_noise=True)
+    model = _add_noise(sphere, pseudo, maps, seen, totals, known, holds_noise=True)
     if len(maps) > 1:
         for round_ in range(_REFINEMENTS):
             totals = _refine_polarization(pseudo, maps, seen, model, effort, round_)
-            model = _add_noise(pseudo, maps, seen, totals, known, holds_noise=True)
+            model = _add_noise(sphere, pseudo, maps, seen, totals, known, holds_noise=True)
     return model
 
 
 def _add_noise(
+    sphere: Healpix,
     pseudo: PseudoSpectra,
     maps: np.ndarray,
     seen: np.ndarray,
@@ -72,9 +71,8 @@ def _add_noise(
 
     If `holds_noise`, the spectra are the map's total, so that all noise is taken out of them.
     """
-    sphere = pseudo.sphere
     if holds_noise:
-        spectra = _less(spectra, pseudo.white_level(known))
+        spectra = less_white(spectra, pseudo.white_level(known))
     signal = SkySignal(sphere, spectra)
     excess, floor = np.zeros((2, len(maps), 1))
     for group in field_groups(len(maps)):
@@ -93,7 +91,7 @@ def _add_noise(
             )
     # The floor is borrowed from the signal, so that a sample gains no power from it.
     borrowed = (floor + excess * holds_noise) * sphere.pixel_area
-    return GaussianModel(SkySignal(sphere, _less(spectra, borrowed)), known + excess + floor)
+    return GaussianModel(SkySignal(sphere, less_white(spectra, borrowed)), known + excess + floor)
 
 
 def _floor(sphere: Healpix, autos: np.ndarray) -> float:
@@ -103,16 +101,6 @@ def _floor(sphere: Healpix, autos: np.ndarray) -> float:
     if at_edge.min() > 0:
         floor = min(floor, _MOST_FLOOR * at_edge.min())
     return max(floor, _NOISE_FLOOR)
-
-
-def _less(spectra: np.ndarray, level: np.ndarray) -> np.ndarray:
-    """Take a flat level from each auto-spectrum, but never all of it."""
-    result = spectra.copy()
-    for field, white in enumerate(level):
-        result[field, field] = np.maximum(
-            spectra[field, field] - white, _LEAST_KEPT * spectra[field, field]
-        )
-    return limit_correlation(result, 1.0)
 
 
 def _refine_polarization(
@@ -152,31 +140,7 @@ def _refine_polarization(
     luck = 1 + band_means(transform.spectra(alm) - signal.spectra, 1 / autos)
     changes = np.log(found / expected * luck + 1e-30)
     # A band of few modes moves only if the change is large.
-    doubt = _DOUBTFUL_MODES / (pseudo.seen_share * bands.hats.sum(axis=1))
+    doubt = _DOUBTFUL_MODES / (pseudo.seen_share * bands.totals)
     for field, change in enumerate(changes, 1):
         totals[field, field] *= np.exp(bands.interpolate(change**3 / (change**2 + doubt**2)))
     return limit_correlation(totals)
-
-
-def _check_agreement(pseudo: PseudoSpectra, model: GaussianModel) -> None:
-    """Refuse a stated spectrum that is not the map's. BB may be stated as zero on purpose."""
-    assert isinstance(model.signal, SkySignal)
-    signal = pseudo.couple(np.diagonal(model.signal.spectra).T)
-    noise = pseudo.couple(pseudo.white_level(model.noise) * np.ones(pseudo.sphere.lmax + 1))
-    edges = np.maximum(2, np.array(_CHECKED_BANDS) * pseudo.sphere.nside).astype(int)
-    for field, name in enumerate(("TT", "EE")[: len(signal)]):
-        for low, high in pairwise(edges):
-            ell = np.arange(low, high + 1)
-            ratios = pseudo.measured[field, field, ell] / (signal + noise)[field, ell]
-            ratio = np.average(ratios, weights=2 * ell + 1)
-            scatter = np.sqrt(2 / (pseudo.seen_share * np.sum(2 * ell + 1)))
-            mismatch = abs(np.log(ratio + 1e-300)) - _CHANCE * scatter
-            message = (
-                f"The map has {ratio:.3g} times the {name} power that the spectrum, beam and noise "
-                f"predict at ℓ = {low} to {high}. Check the units, the beam and the pixel window, "
-                "and that the spectrum is C_ℓ and not D_ℓ; or give none, and it is estimated."
-            )
-            if mismatch > _REFUSED:
-                raise ValueError(message)
-            if mismatch > _WARNED:
-                warnings.warn(message, stacklevel=2)

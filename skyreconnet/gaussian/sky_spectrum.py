@@ -3,6 +3,9 @@
 Spectra are in the square of the map's unit.
 """
 
+import warnings
+from itertools import pairwise
+
 import numpy as np
 
 from resunet_cmb.common.geometry import Healpix
@@ -13,28 +16,39 @@ from resunet_cmb.common.geometry.correlation import (
     SCALAR,
 )
 from resunet_cmb.common.geometry.harmonics import harmonics
+from resunet_cmb.common.geometry.transform import Transform
 from skyreconnet.gaussian.deconvolution import SmoothBands, taper
 
 _SMOOTH_TT = 14  # Δℓ of the bands of TT alone, at low ℓ
+_LEAST_KEPT = 0.01  # of a spectrum, when noise is taken from it
+_CHANCE = 5  # deviations of cosmic variance, beyond which a stated spectrum is judged
+_WARNED, _REFUSED = 0.05, np.log(2)  # in ln of the map's power over the stated
+_DEEP_PERCENTILE, _SHALLOW = 25, 3.0  # of the variance, and the factor over it that is shallow
 _MAX_CORRELATION = 0.75  # a higher one, if it is noise, pushes the rest of E into B
 
 
 class PseudoSpectra:
     """The spectra of a tapered sky [fields, npix], and what the taper does to any spectrum."""
 
-    def __init__(self, sphere: Healpix, maps: np.ndarray, seen: np.ndarray) -> None:
-        self.sphere = sphere
-        self.transform = transform = harmonics(sphere)
-        tapers = [taper(sphere, mask, np.sqrt(sphere.pixel_area)) for mask in seen[:2]]
-        self.weights = np.array(tapers + tapers[1:])
+    def __init__(self, transform: Transform, maps: np.ndarray, tapers: np.ndarray) -> None:
+        """`tapers` has one row for T, and one for any Q and U."""
+        self.transform, lmax = transform, transform.lmax
+        self.weights = np.concatenate([tapers, tapers[1:]])
         self.measured = transform.spectra(transform.analysis(maps * self.weights))
-        self.overlaps = transform.overlaps(np.array(tapers))
-        self.seen_share = float(np.mean(self.weights**2, axis=1).min()) * sphere.share
+        self.overlaps = transform.overlaps(tapers)
+        self.seen_share = float(np.mean(self.weights**2, axis=1).min()) * transform.share
         # At low ℓ, TT is nearly a power law, and EE has the narrow bump of reionization.
-        smooth_over = min(_SMOOTH_TT, sphere.lmax / 10) if len(maps) == 1 else 0
-        self.bands = SmoothBands(
-            2 * np.arange(sphere.lmax + 1) + 1, 2, self.seen_share, smooth_over
-        )
+        smooth_over = min(_SMOOTH_TT, lmax / 10) if len(maps) == 1 else 0
+        self.bands = SmoothBands(2 * np.arange(lmax + 1) + 1, 2, self.seen_share, smooth_over)
+
+    @classmethod
+    def of(
+        cls, sphere: Healpix, maps: np.ndarray, seen: np.ndarray, variance: np.ndarray | None = None
+    ) -> "PseudoSpectra":
+        tapers = np.array([taper(sphere, mask, np.sqrt(sphere.pixel_area)) for mask in seen[:2]])
+        if variance is not None:
+            tapers *= depth_weights(np.broadcast_to(variance, seen.shape), seen)
+        return cls(harmonics(sphere), maps, tapers)
 
     def couple(self, spectra: np.ndarray) -> np.ndarray:
         """Return the expected power of the tapered sky, for rows TT or TT, EE, BB."""
@@ -58,9 +72,53 @@ class PseudoSpectra:
 
     def white_level(self, variance: np.ndarray) -> np.ndarray:
         """Return the flat C_ℓ that noise of this variance adds to the estimate, [fields, 1]."""
-        mean = np.average(np.broadcast_to(variance, self.weights.shape), 1, self.weights**2)
+        power = np.broadcast_to(variance * self.transform.areas, self.weights.shape)
+        mean = np.average(power, 1, self.weights**2)
         mean[1:] = mean[1:].sum() / 2
-        return mean[:, None] * self.sphere.pixel_area
+        return mean[:, None]
+
+    def require_agreement(self, stated: np.ndarray, edges: np.ndarray, zoom: float = 1) -> None:
+        """Refuse spectra of signal plus noise, [fields, ℓ], that are not the map's in these bands.
+
+        BB may be stated as zero on purpose. `zoom` is the true ℓ over the transform's.
+        """
+        expected = self.couple(stated)
+        for field, name in enumerate(("TT", "EE")[: len(stated)]):
+            for low, high in pairwise(np.maximum(2, edges).astype(int)):
+                ell = np.arange(low, high + 1)
+                ratios = self.measured[field, field, ell] / expected[field, ell]
+                ratio = np.average(ratios, weights=2 * ell + 1)
+                scatter = np.sqrt(2 / (self.seen_share * np.sum(2 * ell + 1)))
+                mismatch = abs(np.log(ratio + 1e-300)) - _CHANCE * scatter
+                message = (
+                    f"The map has {ratio:.3g} times the {name} power that the spectrum, beam and "
+                    f"noise predict at ℓ = {low * zoom:.0f} to {high * zoom:.0f}. Check the units, "
+                    "the beam and the pixel window, and that the spectrum is C_ℓ and not D_ℓ; or "
+                    "give none, and it is estimated."
+                )
+                if mismatch > _REFUSED:
+                    raise ValueError(message)
+                if mismatch > _WARNED:
+                    warnings.warn(message, stacklevel=2)
+
+
+def depth_weights(variance: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """For T, and for Q and U: 1 but in shallow pixels, whose noise would pass for signal."""
+    pairs = zip(variance[:2], seen, strict=False)
+    deep = np.array(
+        [[_SHALLOW * np.percentile(own[where], _DEEP_PERCENTILE)] for own, where in pairs]
+    )
+    return np.divide(deep, variance[:2], out=np.ones(seen[:2].shape), where=variance[:2] > deep)
+
+
+def less_white(spectra: np.ndarray, level: np.ndarray) -> np.ndarray:
+    """Take a flat level from each auto-spectrum, but never all of it."""
+    result = spectra.copy()
+    for field, white in enumerate(level):
+        result[field, field] = np.maximum(
+            spectra[field, field] - white, _LEAST_KEPT * spectra[field, field]
+        )
+    return limit_correlation(result, 1.0)
 
 
 def limit_correlation(spectra: np.ndarray, largest: float = _MAX_CORRELATION) -> np.ndarray:

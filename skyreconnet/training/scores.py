@@ -67,7 +67,9 @@ def score(model: Any, grid: Lattice, cases: Iterable[HeldOut], count: int, seed:
         masked = np.where(seen, truth, np.nan).reshape(grid.shape)
         fills = {"zeros": truth * seen, "diffusive": DiffusiveFill(grid, seen)(truth)}
         for name, options in (("network", {"model": model}), ("exact", {})):
-            fill = inpaint(masked, seed=seed * 2**32 + index, tolerance=3e-4, **options)
+            fill = inpaint(
+                masked, seed=seed * 2**32 + index, tolerance=3e-4, logarithm=False, **options
+            )
             fills[name], fills[f"{name} sample"] = fill.mean.ravel(), fill.samples[0].ravel()
         if known is not None:
             fills[BEST] = inpaint(masked, samples=0, tolerance=1e-3, **known).mean

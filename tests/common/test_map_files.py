@@ -168,7 +168,8 @@ def test_every_image_layout_gives_the_same_sky(layout):
     path = IMAGE_LAYOUTS[layout]()
     np.testing.assert_allclose(read_polarization(path).values[0], IQU[1:], 1e-6)
     with pytest.warns(UserWarning, match="left out"):
-        np.testing.assert_array_equal(read_sky(path).values[0], IQU[:1])
+        np.testing.assert_array_equal(read_sky(path, polarized=False).values[0], IQU[:1])
+    np.testing.assert_array_equal(read_sky(path).values[0], IQU)
     np.testing.assert_array_equal(read_sky(path, columns="Q").values[0], IQU[1:2])
 
 
@@ -198,16 +199,20 @@ def test_each_stokes_parameter_gets_its_own_of_plancks_masks_and_covariances():
     np.testing.assert_array_equal(read_mask(path, SPHERE, "QU"), [P_MASK, P_MASK])
     np.testing.assert_array_equal(read_mask(path, SPHERE, "QU", column="tmask"), [T_MASK, T_MASK])
     variances = np.array([T_VARIANCE, P_VARIANCE, 2 * P_VARIANCE])
-    np.testing.assert_allclose(read_ivar(path, sky, columns=None, option="variance"), 1 / variances)
-    found = read_ivar(path, polarization, columns=None, option="ivar")
+    np.testing.assert_allclose(
+        read_ivar(path, sky, columns=None, option="variance", absolute=True), 1 / variances
+    )
+    found = read_ivar(path, polarization, columns=None, option="ivar", absolute=False)
     np.testing.assert_allclose(found, 1 / variances[1:], 1e-6)
-    found = read_ivar(path, polarization, columns="HITS", option="ivar")
+    found = read_ivar(path, polarization, columns="HITS", option="ivar", absolute=False)
     np.testing.assert_array_equal(found[1], np.arange(768))
 
 
 def test_acts_noise_matrix_gives_its_diagonal():
     matrix = np.arange(1.0, 10).reshape(3, 3, 1, 1) * np.ones((24, 32))
-    found = read_ivar(save(image(matrix)), read_polarization(IMAGES), columns=None, option="ivar")
+    found = read_ivar(
+        save(image(matrix)), read_polarization(IMAGES), columns=None, option="ivar", absolute=False
+    )
     np.testing.assert_array_equal(found[:, 0], [5, 9])
 
 
@@ -236,14 +241,20 @@ def test_a_file_of_several_masks_or_an_empty_first_one_names_the_choices():
 def test_a_variances_unit_says_whether_it_is_the_inverse(unit, stored):
     path, sky = save(table({"T": stored}, [unit])), read_sky(IQU, unit="uK")
     expected = 1 / T_VARIANCE * [[1], [0.5], [0.5]]
-    np.testing.assert_allclose(read_ivar(path, sky, columns=None, option="variance"), expected)
+    np.testing.assert_allclose(
+        read_ivar(path, sky, columns=None, option="variance", absolute=True), expected
+    )
 
 
 @pytest.mark.parametrize(("name", "unit"), [("T", "uK"), ("N_OBS", "counts"), ("SERROR", "")])
 def test_deviations_and_hits_are_no_variance(name, unit):
     with pytest.raises(ValueError, match="not a variance"):
         read_ivar(
-            save(table({name: T_VARIANCE}, [unit])), read_sky(IQU), columns=None, option="variance"
+            save(table({name: T_VARIANCE}, [unit])),
+            read_sky(IQU),
+            columns=None,
+            option="variance",
+            absolute=True,
         )
 
 

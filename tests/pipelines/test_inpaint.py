@@ -33,7 +33,7 @@ def workspace(tmp_path, monkeypatch):
 
 
 def run(line):
-    main([*line.split(), "--out", "out.fits", "--overwrite"])
+    main([*line.split(), "--out", "out.fits", "--overwrite", "--seed", "0"])
     return hp.read_map("out.fits", None)
 
 
@@ -127,7 +127,7 @@ def test_images_come_back_as_images():
     np.save("image.npy", image)
     fits.writeto("image.fits", image, fits.Header({"BUNIT": "Jy", "CRVAL1": 12.5}))
     for suffix in ("npy", "fits"):
-        main([f"image.{suffix}", "--out", f"filled.{suffix}"])
+        main([f"image.{suffix}", "--out", f"filled.{suffix}", "--seed", "0"])
     assert np.isfinite(np.load("filled.npy")).all()
     np.testing.assert_array_equal(np.load("filled.npy"), fits.getdata("filled.fits"))
     assert fits.getval("filled.fits", "CRVAL1") == 12.5

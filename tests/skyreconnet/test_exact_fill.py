@@ -140,7 +140,7 @@ SEEN = band_and_holes(8, np.random.default_rng(7))
         ({"sky": SKY[:-1]}, "12 Nside²"),
         ({"sky": np.array([SKY, SKY])}, "one sky at a time"),
         ({"samples": -1}, "whole number"),
-        ({"method": "best"}, "'exact' or 'network'"),
+        ({"method": "best"}, "'exact', 'network' or 'diffusive'"),
         ({"max_iterations": 1}, "did not converge"),
         ({"cl": 1e-12 * toy_spectra(8)[0], "noise": 1e-3}, "Check the units"),
         ({"cl": toy_spectra(8)[0, :10]}, "ends at ℓ = 9"),
@@ -214,7 +214,7 @@ def test_an_enmap_comes_back_as_one_and_its_mask_may_be_mirrored():
     mask[3:8, 4:9] = 0
     fill = inpaint(image, mask[::-1, ::-1])
     assert all(maps.wcs.wcs.compare(wcs.wcs) for maps in (fill.mean, fill.samples))
-    np.testing.assert_array_equal(fill.mean, inpaint(np.array(image), np.array(mask)).mean)
+    np.testing.assert_array_equal(fill.mean, inpaint(image, np.array(mask)).mean)
 
 
 def test_the_wrong_sign_of_u_is_noticed():

@@ -37,6 +37,7 @@ __all__ = [
     "cosine_taper",
     "eb_to_qu",
     "filter_maps",
+    "is_survey_image",
     "lattice_of",
     "nside_of",
     "qu_to_eb",
@@ -45,6 +46,14 @@ __all__ = [
 
 Geometry = Flat | WcsImage | Healpix
 Lattice = Flat | Healpix
+
+_WIDEST_SURVEY_PIXEL = 20 * ARCMIN
+
+
+def is_survey_image(geometry: Geometry) -> bool:
+    """Whether it has sky coordinates, and pixels so fine that the sky is flat over many of them."""
+    on_sky = isinstance(geometry, WcsImage) and geometry.wcs.has_celestial
+    return on_sky and max(geometry.pixel_sides) <= _WIDEST_SURVEY_PIXEL  # type: ignore[union-attr]
 
 
 def lattice_of(shape: tuple[int, ...]) -> Lattice:

@@ -35,7 +35,7 @@ class Harmonics(Transform):
     """The synthesis Y: a_ℓm → Σ a_ℓm Y_ℓm and its transpose, on one whole sphere up to one ℓ."""
 
     def __init__(self, sphere: Healpix, lmax: int) -> None:
-        self.sphere, self.lmax = sphere, lmax
+        self.sphere, self.lmax, self.areas, self.share = sphere, lmax, sphere.pixel_area, 1.0
         self.ell = degrees_and_orders(lmax)[0].astype(np.int32)
         # Starting threads costs more than a small transform does.
         self.options = {
@@ -92,8 +92,12 @@ class Harmonics(Transform):
 @lru_cache(maxsize=8)
 def harmonics(sphere: Healpix, lmax: int | None = None) -> Transform:
     """Spherical harmonics on a whole sphere, and plane waves on a patch of it."""
-    kind = Harmonics if sphere.listed is None else PlaneWaves
-    return kind(sphere, sphere.lmax if lmax is None else lmax)
+    lmax = sphere.lmax if lmax is None else lmax
+    if sphere.listed is None:
+        return Harmonics(sphere, lmax)
+    index = np.arange(sphere.size)
+    places = sphere.positions(index).T, sphere.angles(index)[1]
+    return PlaneWaves(sphere.plane, *places, sphere.areas(index), lmax)
 
 
 def full_sky_spectra(sphere: Healpix, maps: np.ndarray) -> np.ndarray:

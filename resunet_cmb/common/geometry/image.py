@@ -74,6 +74,16 @@ class Image(ABC):
         along_y, along_x = np.nanmedian(np.linalg.norm(self._blocks[1:], axis=1), axis=(1, 2))
         return float(along_y), float(along_x)
 
+    def steps_at(self, y: float, x: float) -> np.ndarray:
+        """One pixel's step along y and along x, each as (north, east) in radians."""
+        places = np.array([[y, y + _NUDGE, y], [x, x, x + _NUDGE]])
+        latitude, longitude = self.angles_at(*places)
+        here, *moved = unit_vectors(latitude, longitude).T
+        bearings = unit_vectors(
+            np.array([latitude[0] + np.pi / 2, 0]), longitude[0] + np.array([0, np.pi / 2])
+        )
+        return (moved - here) @ bearings * self.radius / _NUDGE
+
     def gather(self, values: np.ndarray, source: Any, name: str) -> np.ndarray:
         """Without coordinates on both sides, only the shapes can be compared."""
         if source.shape != self.shape:

@@ -1,6 +1,6 @@
-"""Plane waves in place of spherical harmonics, on a patch of HEALPix pixels.
+"""Plane waves in place of spherical harmonics, on any pixels in a patch of the sky.
 
-They cost in proportion to the patch, at any Nside. On the plane that touches it,
+They cost in proportion to the patch, however fine its pixels. On the plane that touches it,
 
     T = Σ_k T_k cas(k·x) / √A,      Q + iU = Σ_k (E_k + i B_k) exp(2iφ_k) cas(k·x) / √A,
 
@@ -15,7 +15,6 @@ import ducc0
 import numpy as np
 
 from resunet_cmb.common import fourier
-from resunet_cmb.common.geometry.healpix import Healpix
 from resunet_cmb.common.geometry.tangent import onto_plane, spin_onto_plane
 from resunet_cmb.common.geometry.transform import Transform
 
@@ -25,14 +24,22 @@ _NARROWEST = 8  # pixels
 
 
 class PlaneWaves(Transform):
-    def __init__(self, sphere: Healpix, lmax: int) -> None:
-        self.sphere, self.lmax = sphere, lmax
-        index = np.arange(sphere.size)
-        vectors = sphere.positions(index).T
-        y, x, scale = onto_plane(sphere.plane, vectors)
-        points = np.stack([y, x], axis=-1) / scale.mean()
-        self._onto_plane = spin_onto_plane(sphere.plane, vectors, sphere.angles(index)[1])
-        sides = 2 * np.maximum(np.ptp(points, axis=0), _NARROWEST * math.sqrt(sphere.pixel_area))
+    def __init__(
+        self,
+        axes: np.ndarray,
+        vectors: np.ndarray,
+        longitude: np.ndarray,
+        areas: np.ndarray,
+        lmax: int,
+        zoom: float = 1.0,
+    ) -> None:
+        """The plane's `axes`, the pixels' places and areas, and a factor on all their lengths."""
+        self.lmax, self.areas = lmax, areas * zoom**2
+        self.share = float(self.areas.sum()) / (4 * np.pi)
+        y, x, scale = onto_plane(axes, vectors)
+        points = np.stack([y, x], axis=-1) * zoom / scale.mean()
+        self._onto_plane = spin_onto_plane(axes, vectors, longitude)
+        sides = 2 * np.maximum(np.ptp(points, axis=0), _NARROWEST * np.pi / lmax)
         self._area, cell = float(sides.prod()), 2 * np.pi / sides
         # On odd sides the list of waves is its own mirror image when reversed.
         self._shape = tuple(_fast_and_odd(2 * lmax / step + 1) for step in cell)

@@ -1,4 +1,4 @@
-"""What every transform between HEALPix pixels and modes of a known ℓ can do.
+"""What every transform between pixels on the sky and modes of a known ℓ can do.
 
 Maps are [fields, npix], coefficients [fields, modes], and spectra are matrices
 [fields, fields, ℓ] over T or T, E, B.
@@ -8,11 +8,10 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from resunet_cmb.common.geometry.healpix import Healpix
-
 
 class Transform(ABC):
-    sphere: Healpix
+    areas: np.ndarray | float  # of the pixels, in steradians
+    share: float  # of the sky that they cover
     lmax: int
     ell: np.ndarray  # of each coefficient
 
@@ -44,9 +43,9 @@ class Transform(ABC):
 
     def analysis(self, maps: np.ndarray, iterations: int = 0) -> np.ndarray:
         """Return what `healpy.map2alm` does with `iter=iterations`."""
-        alm = self.transpose(maps) * self.sphere.pixel_area
+        alm = self.transpose(maps * self.areas)
         for _ in range(iterations):
-            alm += self.transpose(maps - self.synthesis(alm)) * self.sphere.pixel_area
+            alm += self.transpose((maps - self.synthesis(alm)) * self.areas)
         return alm
 
     def multiply(self, matrices: np.ndarray, alm: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from resunet_cmb.common.geometry import Geometry, Healpix, WcsImage
+from resunet_cmb.common.geometry import Geometry, Healpix, WcsImage, is_survey_image
 from resunet_cmb.common.io.fits import fits_source, is_set, open_fits
 from resunet_cmb.common.io.layers import Kind, Layer, Source, object_source
 from resunet_cmb.common.outputs import PathLike, require_file
@@ -70,7 +70,7 @@ def read_sky(
     convention: str | None = None,
     nest: bool | None = None,
 ) -> SkyMap:
-    """Read one sky in float64: I, Q, U if it is a HEALPix map that has them, or else one scalar.
+    """Read one sky in float64: I, Q, U if it has them and lies on the sky, or else one scalar.
 
     `unit`, `convention` and `nest` overrule what the input says. Unless `polarized`, a file's
     Q and U are left out.
@@ -79,12 +79,11 @@ def read_sky(
         layers = chosen_layers(source, columns)
         if not layers:
             layers = _default_sky(source, polarized)
-            source.tell(layers)
-        is_image = not isinstance(layers[0].geometry, Healpix)
-        if len(layers) > 1 and is_image:
+            source.tell(layers, " as I, Q and U" * (len(layers) == 3))
+        if len(layers) > 1 and not _can_be_polarized(layers[0].geometry):
             raise ValueError(
-                f"{source.title} has {len(layers)} planes, and images are taken one at a time. "
-                "Give one 2-D image, or choose one plane with `columns`."
+                f"{source.title} has {len(layers)} planes. Without sky coordinates, or on pixels "
+                "wider than 20′, images are taken one at a time. Choose one with `columns`."
             )
         if len(layers) not in (1, 3):
             raise ValueError(
@@ -143,10 +142,11 @@ def _first_of(source: Source, letters: str) -> list[Layer]:
 def _default_sky(source: Source, polarized: bool) -> list[Layer]:
     first = source.layers[0]
     is_healpix = isinstance(first.geometry, Healpix)
+    polarized = polarized and _can_be_polarized(first.geometry)
     if not first.form.is_fits:
         leaves_out = first.form.path and is_healpix and not polarized and len(source.layers) == 3
         return [first] if leaves_out else source.layers
-    named = (polarized and is_healpix and _first_of(source, "IQU")) or _first_of(source, "I")
+    named = (polarized and _first_of(source, "IQU")) or _first_of(source, "I")
     if named or len(source.layers) == 1:
         return named or [first]
     unnamed = source.of_kind(Kind.UNKNOWN)
@@ -154,7 +154,12 @@ def _default_sky(source: Source, polarized: bool) -> list[Layer]:
         raise ValueError(
             f"{source.title} has {source.contents}, and no temperature. Choose with `columns`."
         )
-    return unnamed[:1]
+    is_cube = polarized and not is_healpix and len(unnamed) == len(source.layers) == 3
+    return unnamed if is_cube else unnamed[:1]
+
+
+def _can_be_polarized(geometry: Geometry) -> bool:
+    return isinstance(geometry, Healpix) or is_survey_image(geometry)
 
 
 def _default_q_and_u(source: Source) -> list[Layer]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from resunet_cmb.common.geometry import Geometry, Healpix
+from resunet_cmb.common.geometry import Geometry, Healpix, is_survey_image
 from resunet_cmb.common.geometry.healpix import MAX_NSIDE
 from resunet_cmb.common.io.layers import Kind, Layer, Source
 from resunet_cmb.common.io.maps import (
@@ -60,22 +60,26 @@ def read_mask(
         return np.array([seen[layer] for layer in layers])
 
 
-def read_ivar(noise: Any, sky: SkyMap, *, columns: Columns, option: str) -> np.ndarray:
+def read_ivar(
+    noise: Any, sky: SkyMap, *, columns: Columns, option: str, absolute: bool
+) -> np.ndarray:
     """Return the inverse variance of the noise, [component, pixel], with 0 in gaps.
 
     The input's unit, or else its name, says whether it holds a variance or the inverse. If
-    neither does, `option` does. With "variance" the result is in 1 / (the map's unit)². With
-    "ivar" only its pattern counts, so that hit counts and other Nsides will do.
+    neither does, `option` does: "variance" or "ivar". If `absolute`, the result is in
+    1 / (the map's unit)². Otherwise only its pattern counts, so hits and other Nsides will do.
     """
-    absolute = option == "variance"
     with _beside(noise, f"The {option}", sky.geometry, sky.form) as source:
         choice = f"{option}_columns" if absolute else f"{option}_column"
         layers = _one_each(source, sky.components, columns, _NOISE_KINDS, choice)
-        found = {layer: _ivar(source, layer, sky, absolute, choice) for layer in set(layers)}
-    ivar = np.array([found[layer] for layer in layers], sky.values.dtype)
+        found = {
+            layer: _ivar(source, layer, sky, absolute, option, choice) for layer in set(layers)
+        }
+    dtype = np.float32 if is_survey_image(sky.geometry) else sky.values.dtype  # those are large
+    ivar = np.array([found[layer] for layer in layers], dtype)
     if len(layers) == 3 and layers[0] is layers[1]:
         ivar[1:] /= 2  # Q and U each get half of a detector's time
-    if (ivar[sky.seen] < 0).any():
+    if ((ivar < 0) & sky.seen).any():
         raise ValueError(
             f"{source.title} is negative in seen pixels, or is a variance of 0 there. Noise "
             "weights must be positive."
@@ -169,18 +173,20 @@ def _seen(
     return geometry.gather(seen, layer.geometry, source.title)
 
 
-def _ivar(source: Source, layer: Layer, sky: SkyMap, absolute: bool, choice: str) -> np.ndarray:
+def _ivar(
+    source: Source, layer: Layer, sky: SkyMap, absolute: bool, option: str, choice: str
+) -> np.ndarray:
     """Impossible values come back negative."""
     root, power = split_power(layer.unit)
     scaled = bool(layer.unit) and (abs(power) == 2 or (absolute and layer.kind is not Kind.HITS))
     if not scaled:
-        power = _POWERS.get(layer.kind, 2 if absolute else -2)
+        power = _POWERS.get(layer.kind, 2 if option == "variance" else -2)
     if power not in (2, -2) or (absolute and layer.kind is Kind.HITS):
         raise ValueError(
             f"{source.title}: {source.label(layer)} is in {layer.unit or 'no unit'}, and is not a "
             f"variance or its inverse. Square deviations, or choose another with `{choice}`."
         )
-    if (power == 2) != absolute:
+    if (power == 2) != (option == "variance"):
         held = "a variance" if power == 2 else "an inverse variance"
         note(f"{source.title}: {source.label(layer)} is {held}, and is taken as one.")
     values = layer.read()

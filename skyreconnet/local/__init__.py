@@ -1,0 +1,1 @@
+"""The Gaussian fill of a survey's image, hole by hole."""

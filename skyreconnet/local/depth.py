@@ -1,0 +1,75 @@
+"""The variance of an image's white noise in each pixel of a window, holes included."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from resunet_cmb.common.geometry import ARCMIN, WcsImage
+from resunet_cmb.common.skymap import SkyMap
+from skyreconnet.local.holes import Box, window_of
+from skyreconnet.observed import POLARIZATION_VARIANCE
+
+_SMOOTHINGS = (71, 37, 19)  # pixels on a side
+_ENOUGH = 0.3  # of a square that must be known, or else the next wider one is used
+_LEAST_SHARE = 0.1  # of the finest structure, that is noise even if the signal could explain it
+
+
+def finest_response(shape: tuple[int, int]) -> np.ndarray:
+    """The power that `_finest` keeps of each mode of `rfft2`. Its mean is 1."""
+    y, x = (
+        np.sin(np.pi * np.fft.fftfreq(shape[0]))[:, None],
+        np.sin(np.pi * np.fft.rfftfreq(shape[1])),
+    )
+    return (16 * y**2 * x**2 / 6) ** 2
+
+
+@dataclass(frozen=True)
+class Depth:
+    """It is the sky's `ivar`, or else follows from `noise`, or else is measured."""
+
+    sky: SkyMap
+    noise: float | None  # of T, in the map's unit × arcmin
+
+    def variance(self, box: Box, signal: np.ndarray | float = 0.0) -> np.ndarray:
+        """[fields, y, x]. `signal` is the sky's own part of each field's finest structure."""
+        sky, image = self.sky, self.sky.geometry
+        assert isinstance(image, WcsImage)
+
+        def cut(maps: np.ndarray) -> np.ndarray:
+            return window_of(maps.reshape(-1, *image.shape), box)
+
+        seen = cut(sky.seen)
+        if sky.ivar is not None:
+            ivar = cut(sky.ivar).astype(float)
+            stated = np.divide(1, ivar, out=np.zeros_like(ivar), where=ivar > 0)
+            return np.where(ivar > 0, stated, _spread(stated, ivar > 0))
+        if self.noise is not None:
+            middle = (
+                np.clip((s.start + s.stop) / 2, 0, n) for s, n in zip(box, image.shape, strict=True)
+            )
+            area = abs(np.linalg.det(image.steps_at(*middle))) / ARCMIN**2
+            return POLARIZATION_VARIANCE[: len(seen), None] * np.full(
+                seen.shape, self.noise**2 / area
+            )
+        whole = ndimage.minimum_filter(seen, (1, 3, 3), mode="constant")
+        power = _finest(cut(sky.values[0])) ** 2
+        power[1:] = power[1:].sum(axis=0) / 2
+        found = _spread(power * whole, whole)
+        return np.maximum(found - np.reshape(signal, (-1, 1, 1)), _LEAST_SHARE * found)
+
+
+def _finest(maps: np.ndarray) -> np.ndarray:
+    """Second differences along both axes, which keep white noise's variance and little else."""
+    for axis in (1, 2):
+        maps = ndimage.correlate1d(maps, np.array([1, -2, 1]) / 6**0.5, axis)
+    return maps
+
+
+def _spread(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The mean of the known values about each pixel. The others must be 0."""
+    mean = values.sum((1, 2), keepdims=True) / known.sum((1, 2), keepdims=True).clip(1)
+    for side in _SMOOTHINGS:
+        total, share = ndimage.uniform_filter([values, known], (1, 1, side, side), mode="constant")
+        mean = np.where(share > _ENOUGH, total.clip(0) / share.clip(_ENOUGH), mean)
+    return mean

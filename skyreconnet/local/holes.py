@@ -1,0 +1,80 @@
+"""Finding an image's holes, and telling them from the outside of its footprint."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from resunet_cmb.common.geometry import WcsImage
+
+_BLOCK = 8  # pixels. Gaps in blocks that touch are one hole.
+_WIDE = 160  # pixels across a hole, from which far pixels matter too
+_OUTSIDE_SPAN = 0.25  # of a side of the image
+_PIXEL_TOLERANCE = 0.01  # within which pixels count as alike, and share a covariance
+_TOUCHING = np.ones((3, 3))
+
+Box = tuple[slice, slice]
+
+
+class Hole(NamedTuple):
+    box: Box
+    pixels: np.ndarray  # [fields, y, x] in the box: those to fill
+
+    @property
+    def is_wide(self) -> bool:
+        return max(self.pixels.shape[1:]) > _WIDE
+
+    def meets(self, box: Box) -> bool:
+        pairs = zip(self.box, box, strict=True)
+        return all(ours.start < other.stop and other.start < ours.stop for ours, other in pairs)
+
+
+def outside_of(seen: np.ndarray) -> np.ndarray:
+    """The gaps, [y, x], that reach the image's edge and span a quarter of it."""
+    labels, count = ndimage.label(~seen, _TOUCHING)
+    is_outside = np.zeros(count + 1, bool)
+    for label, box in enumerate(ndimage.find_objects(labels), 1):
+        sides = list(zip(box, seen.shape, strict=True))
+        at_edge = any(side.start == 0 or side.stop == size for side, size in sides)
+        is_long = any(side.stop - side.start > _OUTSIDE_SPAN * size for side, size in sides)
+        is_outside[label] = at_edge and is_long
+    return is_outside[labels]
+
+
+def find_holes(image: WcsImage, filled: np.ndarray) -> list[Hole]:
+    """In the order of their rows, along which most projections have like pixels."""
+    filled = filled.reshape(-1, *image.shape)
+    blocks = filled.any(axis=0)
+    for axis, size in enumerate(image.shape):
+        blocks = np.logical_or.reduceat(blocks, np.arange(0, size, _BLOCK), axis)
+    labels, _ = ndimage.label(blocks, _TOUCHING)
+    holes = []
+    for label, coarse in enumerate(ndimage.find_objects(labels), 1):
+        y, x = (slice(_BLOCK * side.start, _BLOCK * side.stop) for side in coarse)
+        pixels = filled[:, y, x]
+        own = np.kron(labels[coarse] == label, np.ones((_BLOCK, _BLOCK), bool))
+        holes.append(Hole((y, x), pixels & own[: pixels.shape[1], : pixels.shape[2]]))
+    return holes
+
+
+def rounded_steps(image: WcsImage, y: float, x: float) -> tuple[float, ...]:
+    """`steps_at`, flattened. Each step's length and direction are rounded to the tolerance."""
+    north, east = image.steps_at(y, x).T
+    logs = np.log(east + 1j * north) / _PIXEL_TOLERANCE
+    steps = np.exp(np.round(logs) * _PIXEL_TOLERANCE)
+    return tuple(np.column_stack([steps.imag, steps.real]).ravel())
+
+
+def window_of(maps: np.ndarray, box: Box) -> np.ndarray:
+    """A copy of [..., y, x] in a box that may reach past its edges, with zeros there."""
+    sides = list(zip(box, maps.shape[-2:], strict=True))
+    y, x = (slice(max(side.start, 0), min(side.stop, size)) for side, size in sides)
+    beyond = [(max(-side.start, 0), max(side.stop - size, 0)) for side, size in sides]
+    return np.pad(maps[..., y, x], [(0, 0)] * (maps.ndim - 2) + beyond)
+
+
+def binned(maps: Any, level: int, combine: Any) -> np.ndarray:
+    """Combine the pixels of each square whose side is 2 to the `level`."""
+    *leading, ny, nx = maps.shape
+    squares = maps.reshape(*leading, ny >> level, 2**level, nx >> level, 2**level)
+    return combine(combine(squares, axis=-3), axis=-1) if level else maps

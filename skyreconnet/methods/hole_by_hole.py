@@ -1,0 +1,68 @@
+"""Filling an image on the sky one hole at a time, so that the cost follows the holes."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from resunet_cmb.common.geometry import WcsImage
+from resunet_cmb.common.skymap import SkyMap
+from resunet_cmb.common.workers import ordered_map, progress
+from skyreconnet.local.depth import Depth
+from skyreconnet.local.holes import Hole, find_holes
+from skyreconnet.local.kriging import fill_hole
+from skyreconnet.local.spectrum import image_spectra
+from skyreconnet.local.torus import ImageSpectra
+from skyreconnet.methods.interface import Method, Seeds
+
+_VALUES_AT_ONCE = 2**24  # of samples that share each hole's factorisation
+_MOST_AT_ONCE = 16
+
+
+class HoleByHole(Method):
+    """`filled` may leave out hidden pixels, which then play no part."""
+
+    def __init__(
+        self,
+        sky: SkyMap,
+        filled: np.ndarray,
+        noise: float | None,
+        stated: ImageSpectra | None,
+        *,
+        sign_is_stated: bool,
+        show: bool,
+    ) -> None:
+        assert isinstance(sky.geometry, WcsImage)
+        self.filled, self._places, self._show = filled, np.flatnonzero(filled), show
+        self._holes, depth = find_holes(sky.geometry, filled), Depth(sky, noise)
+        spectra = image_spectra(depth, self._holes, stated, sign_is_stated=sign_is_stated)
+        self._fill = partial(fill_hole, spectra, depth)
+
+    def mean(self) -> np.ndarray:
+        return self._draw([None])[0]
+
+    def samples(self, seeds: Seeds) -> Iterator[np.ndarray]:
+        at_once = int(np.clip(_VALUES_AT_ONCE // len(self._places), 1, _MOST_AT_ONCE))
+        for first in range(0, len(seeds), at_once):
+            yield from self._draw(list(seeds[first : first + at_once]))
+
+    def _draw(self, seeds: list[np.random.SeedSequence | None]) -> np.ndarray:
+        """One row for each seed, where None gives the mean."""
+
+        def fill(numbered: tuple[int, Hole]) -> tuple[np.ndarray, np.ndarray]:
+            number, hole = numbered
+            return self._fill(hole, [None if s is None else _generator(s, number) for s in seeds])
+
+        values = np.empty((len(seeds), len(self._places)))
+        with threadpool_limits(1, "blas"):
+            results = ordered_map(fill, list(enumerate(self._holes)), threads=True)
+            shown = progress(results, "Holes", len(self._holes)) if self._show else results
+            for places, found in shown:
+                values[:, np.searchsorted(self._places, places)] = found
+        return values
+
+
+def _generator(seed: np.random.SeedSequence, hole: int) -> np.random.Generator:
+    key = (*seed.spawn_key, hole)
+    return np.random.default_rng(np.random.SeedSequence(seed.entropy, spawn_key=key))

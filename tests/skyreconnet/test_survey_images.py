@@ -1,0 +1,162 @@
+"""Images on the sky, which are filled hole by hole. The skies are pixell's, on the sphere."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from astropy.io import fits
+from pixell import curvedsky, enmap, utils
+
+from pipelines.inpaint import main
+from resunet_cmb.common.notices import Note
+from skyreconnet import inpaint
+from skyreconnet.local.torus import ImageSpectra, Torus
+
+LMAX, PIXEL, NOISE = 1500, 4.0, 0.3
+ELL = np.arange(LMAX + 1)
+CL = np.outer(
+    [1, 0.1, 0.002, 0.12], (ELL > 1) * 1e4 * np.exp(-((ELL / 600) ** 2)) / (ELL + 50) ** 2
+)
+PER_FIELD = np.array([1, 2, 2])[:, None, None]
+
+
+def matrix(rows):
+    tt, ee, bb, te = rows
+    return np.array([[tt, te, 0 * tt], [te, ee, 0 * tt], [0 * tt, 0 * tt, bb]])
+
+
+@cache
+def clean_sky(projection="car"):
+    """At declination -55°, where a CAR pixel is far from square."""
+    middle, side = np.radians([-55, 30]), PIXEL * utils.arcmin
+    if projection == "car":
+        shape, wcs = enmap.fullsky_geometry(res=side)
+        y = int(enmap.sky2pix(shape, wcs, middle)[0])
+        geometry = enmap.slice_geometry(shape, wcs, np.s_[y - 80 : y + 80, :240])
+    else:
+        geometry = enmap.geometry(middle, side, (150, 150), proj="tan")
+        geometry[1].wcs.pc = [[0.8, 0.6], [-0.6, 0.8]]
+    alm = curvedsky.rand_alm(matrix(CL), seed=1)
+    return curvedsky.alm2map(alm, enmap.zeros((3, *geometry[0]), geometry[1]), spin=[0, 2])
+
+
+def observed(projection="car", pattern=1.0, fields=3):
+    """The noisy sky, and the inverse variance of its T."""
+    sky = clean_sky(projection)
+    stretch = np.cos(sky.posaxes()[0])[:, None] if projection == "car" else 1
+    variance = NOISE**2 * pattern / stretch * np.ones(sky.shape[1:])
+    noise = np.random.default_rng(2).standard_normal(sky.shape) * np.sqrt(variance * PER_FIELD)
+    return (sky + noise)[slice(3) if fields == 3 else 0], enmap.ndmap(1 / variance, sky.wcs)
+
+
+def holes(shape, radius=4, spacing=36):
+    y, x = np.indices(shape[-2:]) % spacing - spacing // 2
+    return np.hypot(y, x) > radius
+
+
+def rms(maps, where):
+    return np.sqrt(np.mean(np.asarray(maps)[..., where] ** 2, axis=-1))
+
+
+def test_the_covariance_of_cells_is_the_mean_over_their_pixels():
+    signal = Torus(ImageSpectra(matrix(CL), ELL), (32, 32), (1e-3, 2e-4, 0, -7e-4), 4)
+    impulse = np.zeros((3, 32, 32))
+    impulse[1, 8:16, 16:24] = 1 / 64
+    expected = signal.apply(impulse)[:, 2:4, 6:8].mean(axis=(1, 2))
+    found = signal.between((slice(3), slice(1, 2)), (1, 3), np.array([[2 - 8], [6 - 16]]))
+    np.testing.assert_allclose(found.ravel(), expected)
+    mirrored = signal.between((slice(1, 2), slice(3)), (3, 1), np.array([[8 - 2], [16 - 6]]))
+    np.testing.assert_allclose(mirrored.ravel(), expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("projection", "stated"), [("car", True), ("car", False), ("tan", True)])
+def test_i_q_u_are_filled_within_their_stated_error(projection, stated):
+    sky, ivar = observed(projection)
+    seen = holes(sky.shape, spacing=28)
+    fill = inpaint(sky, seen, seed=0, **{"cl": CL, "ivar": ivar} if stated else {})
+    assert fill.mean.wcs.wcs.compare(sky.wcs.wcs)
+    assert fill.samples.shape == (1, *sky.shape)
+    assert np.array_equal(fill.samples[0][:, seen], sky[:, seen])
+    error = rms(fill.mean - sky, ~seen)
+    np.testing.assert_allclose(rms(fill.std(8), ~seen), error, rtol=0.2)
+    diffusive = inpaint(sky, seen, method="diffusive").mean
+    assert np.all(error < 0.6 * rms(diffusive - sky, ~seen))
+
+
+def test_a_sample_leaks_no_e_into_b():
+    sky, _ = observed()
+    seen = holes(sky.shape)
+
+    def b_power(maps):
+        alm = curvedsky.map2alm(enmap.apod(maps, 40), lmax=LMAX, spin=[0, 2], niter=0)
+        return curvedsky.alm2cl(alm[2])[300:800].sum()
+
+    assert b_power(inpaint(sky, seen, seed=0).samples[0]) == pytest.approx(b_power(sky), rel=0.06)
+    assert b_power(sky * seen) > 1.5 * b_power(sky)
+
+
+@pytest.mark.parametrize("given", ["nothing", "ivar", "ivar with holes"])
+def test_deep_and_shallow_holes_get_their_own_noise(given):
+    shallow = np.indices((160, 240))[1] >= 180
+    sky, ivar = observed(pattern=np.where(shallow, 100, 1), fields=1)
+    seen = holes(sky.shape, 6)
+    options = {"nothing": {}, "ivar": {"ivar": ivar}, "ivar with holes": {"ivar": ivar * seen}}
+    samples = inpaint(sky, seen, seed=0, samples=4, **options[given]).samples
+    fine = [np.diff(np.diff(np.array(maps), 2, -2), 2, -1) for maps in (samples, sky)]
+    inner = ~holes(sky.shape, 4)[1:-1, 1:-1]
+    for part in (shallow[1:-1, 1:-1], ~shallow[1:-1, 1:-1]):
+        found, true = (rms(maps, inner & part) for maps in fine)
+        assert found.mean() == pytest.approx(true, rel=0.15)
+
+
+@pytest.mark.parametrize("padding", [0.0, np.nan])
+def test_the_outside_of_the_footprint_is_left_alone_unless_asked(padding):
+    sky, _ = observed(fields=1)
+    seen, outside = holes(sky.shape), np.indices(sky.shape)[1] > 205
+    padded = enmap.ndmap(np.where(outside, padding, sky), sky.wcs)
+    with pytest.warns(Note, match="outside the footprint"):
+        fill = inpaint(padded, seen, seed=0)
+    np.testing.assert_array_equal(fill.samples[0][outside], padded[outside])
+    assert np.array_equal(fill.filled, ~seen & ~outside)
+    assert rms(fill.mean - sky, fill.filled) < 1.1 * rms(inpaint(sky, seen).mean - sky, fill.filled)
+    whole = inpaint(padded, seen, seed=0, fill_outside=True).samples[0]
+    assert np.diff(whole[:, 206:], axis=0).std() == pytest.approx(
+        np.diff(sky, axis=0).std(), rel=0.15
+    )
+
+
+def test_t_and_polarization_may_have_their_own_masks():
+    sky, ivar = observed()
+    of_t, of_p = holes(sky.shape, 2, 72), holes(sky.shape, 5, 72)
+    mean = inpaint(sky, of_t, pol_mask=of_p, cl=CL, ivar=ivar, samples=0).mean
+    assert np.array_equal(mean[0][of_t], sky[0][of_t])
+    alone = inpaint(sky[0], of_t, cl=CL, ivar=ivar, samples=0).mean
+    assert rms(mean[0] - sky[0], ~of_t) < 1.05 * rms(alone - sky[0], ~of_t)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ([[[1]], [[1]], [[-1]]], {}, "other sign of U"),
+        (1, {"cl": 9 * CL}, "Check the units"),
+        (1e-6, {"noise": NOISE}, "Check its unit"),
+    ],
+)
+def test_a_map_that_is_not_as_stated_is_refused(change, options, message):
+    sky, _ = observed()
+    with pytest.raises(ValueError, match=message):
+        inpaint(sky * change, holes(sky.shape), **options)
+
+
+def test_the_command_fills_a_cube_with_a_fresh_seed_that_it_records(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sky, ivar = observed()
+    seen = holes(sky.shape, spacing=72)
+    for name, maps in (("sky", sky), ("ivar", ivar), ("mask", enmap.ndmap(1.0 * seen, sky.wcs))):
+        enmap.write_map(f"{name}.fits", maps)
+    for name in "ab":
+        main(f"sky.fits --mask mask.fits --ivar ivar.fits --out {name}.fits".split())
+    assert not np.array_equal(fits.getdata("a.fits"), fits.getdata("b.fits"))
+    again = inpaint(sky, seen, ivar=ivar, seed=int(fits.getval("a.fits", "SEED")))
+    np.testing.assert_allclose(enmap.read_map("a.fits"), again.samples[0], atol=1e-3)
