@@ -92,7 +92,10 @@ def observed_sky(
             note(f"Took {count:,} pixels that are exactly 0 as gaps.")
         seen = shared_by_q_and_u(seen & sky.seen & ~padding, sky.components)
         sky = replace(sky, unseen_values=np.where(sky.seen[~seen], sky.values[0][~seen], np.nan))
-    sky = sky if seen.all() else sky.masked(seen)
+        np.copyto(sky.values, 0, where=~seen)  # it is our own copy, and too large for another
+        sky = replace(sky, seen=seen)
+    elif not seen.all():
+        sky = sky.masked(seen)
     if (count := sky.seen.sum(axis=1).min()) < MIN_SEEN_PIXELS:
         raise ValueError(
             f"The mask is empty or nearly so: it leaves {count} seen pixels, and a fill needs "

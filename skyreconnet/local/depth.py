@@ -43,7 +43,7 @@ class Depth:
         if sky.ivar is not None:
             ivar = cut(sky.ivar).astype(float)
             stated = np.divide(1, ivar, out=np.zeros_like(ivar), where=ivar > 0)
-            return np.where(ivar > 0, stated, _spread(stated, ivar > 0))
+            return stated if stated.all() else np.where(ivar > 0, stated, _spread(stated, ivar > 0))
         if self.noise is not None:
             middle = (
                 np.clip((s.start + s.stop) / 2, 0, n) for s, n in zip(box, image.shape, strict=True)

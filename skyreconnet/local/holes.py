@@ -10,7 +10,7 @@ from resunet_cmb.common.geometry import WcsImage
 _BLOCK = 8  # pixels. Gaps in blocks that touch are one hole.
 _WIDE = 160  # pixels across a hole, from which far pixels matter too
 _OUTSIDE_SPAN = 0.25  # of a side of the image
-_PIXEL_TOLERANCE = 0.01  # within which pixels count as alike, and share a covariance
+_PIXEL_TOLERANCE = 0.02  # within which pixels count as alike, and share a covariance
 _TOUCHING = np.ones((3, 3))
 
 Box = tuple[slice, slice]

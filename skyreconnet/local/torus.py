@@ -60,6 +60,8 @@ class Torus:
         self._power = np.einsum("ikyx,jkyx->ijyx", self._root, self._root)
         correlation = fourier.irfft2(self._power, shape)
         self.variance = np.diagonal(correlation[..., 0, 0])
+        nearest = np.minimum(correlation[..., 0, 1], correlation[..., 1, 0])
+        self.roughness = 2 * (self.variance - np.diagonal(nearest))  # the mean square step
         self.finest = np.einsum("iiyx,yx->i", self._power, finest_response(shape)) / north.size
         self._between = _between_cells(correlation, levels)
 
@@ -86,10 +88,14 @@ class Torus:
         return table.reshape(*table.shape[:2], -1)[..., places]
 
     def _filter(self, matrices: np.ndarray, maps: np.ndarray) -> np.ndarray:
-        return fourier.irfft2((matrices * fourier.rfft2(maps)).sum(axis=1), self.shape)
+        modes = fourier.rfft2(maps)
+        product = matrices[:, 0] * modes[0]
+        for field in range(1, len(modes)):
+            product += matrices[:, field] * modes[field]
+        return fourier.irfft2(product, self.shape)
 
 
-torus = lru_cache(maxsize=6)(Torus)
+torus = lru_cache(maxsize=2)(Torus)
 
 
 def _root(power: np.ndarray, spin: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from skyreconnet.local.depth import Depth
 from skyreconnet.local.holes import Hole, find_holes
 from skyreconnet.local.kriging import fill_hole
 from skyreconnet.local.spectrum import image_spectra
-from skyreconnet.local.torus import ImageSpectra
+from skyreconnet.local.torus import ImageSpectra, torus
 from skyreconnet.methods.interface import Method, Seeds
 
 _VALUES_AT_ONCE = 2**24  # of samples that share each hole's factorisation
@@ -60,6 +60,7 @@ class HoleByHole(Method):
             shown = progress(results, "Holes", len(self._holes)) if self._show else results
             for places, found in shown:
                 values[:, np.searchsorted(self._places, places)] = found
+        torus.cache_clear()
         return values
 
 

@@ -68,7 +68,7 @@ class Image(ABC):
         """Nyquist's limit, π over the longest side of these pixels."""
         return math.pi / np.nanmax(self._block_sides[self._block_of(index)])
 
-    @property
+    @cached_property
     def pixel_sides(self) -> tuple[float, float]:
         """Along y and along x in radians, at their medians."""
         along_y, along_x = np.nanmedian(np.linalg.norm(self._blocks[1:], axis=1), axis=(1, 2))
