@@ -120,7 +120,7 @@ def main(options: argparse.Namespace) -> None:
             maps = maps.unbiased()
         default = "quadratic" if options.quadratic else "shipped"
         cards = maps.cards() | {
-            "NOISE": (maps.noise, "[uK arcmin] temperature noise, stated or measured"),
+            "NOISE": (maps.noise, "[uK arcmin] noise of T, stated or measured"),
             "MODEL": options.model.name if options.model else default,
         }
         planes = maps.as_sky_map()

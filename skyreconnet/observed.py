@@ -106,11 +106,11 @@ def observed_sky(
 
 
 def _padding(sky: SkyMap) -> np.ndarray:
-    """Map-makers write zeros where they have no data. A lone zero may be a value."""
-    zero = ((sky.values[0] == 0) & sky.seen).all(axis=0)
-    if zero.any():
-        zero = ndimage.binary_opening(zero.reshape(sky.geometry.shape), np.ones((2, 2))).ravel()
-    return zero
+    """Map-makers write zeros where they have no data. A lone zero, or a count of 0, is a value."""
+    zero, first = ((sky.values[0] == 0) & sky.seen).all(axis=0), sky.values[0, 0]
+    if not zero.any() or np.array_equal(first, first.round()):
+        return np.zeros(first.shape, bool)
+    return ndimage.binary_opening(zero.reshape(sky.geometry.shape), np.ones((2, 2))).ravel()
 
 
 def lattice(sky: SkyMap) -> Lattice:

@@ -20,6 +20,7 @@ _ALIASING_SLACK = 2.0  # it is not quite white
 _FEWEST_MODES = 60
 _PEAKS = (300, 1500)  # the ℓ of the acoustic peaks of E
 _SMALL_SCALES = 0.65  # of the highest ℓ: beyond this, B is mostly noise
+_SWAMPED = 20.0  # in power, beyond which no foreground is allowed for
 _LOUDEST_SIGNAL = 1e4  # in power. Beyond this, only a wrong unit will explain it.
 _LEAK_DEVIATIONS, _NOISE_DEVIATIONS = 5, 2  # that chance is allowed
 
@@ -137,6 +138,11 @@ def require_polarization(measured: MeasuredPower | None) -> None:
         raise ValueError(
             f"The amplitude of Q and U is {math.sqrt(measured.signal):.2g} times the CMB's in µK. "
             "Check their unit (`unit` takes K, mK or uK), pixel size and beam."
+        )
+    if measured.signal > _SWAMPED:
+        raise ValueError(
+            f"This is no map of the CMB: Q and U have {measured.signal:.2g} times its power at its "
+            "acoustic peaks. Check the unit, and mask bright foregrounds."
         )
     if measured.leak > _MOST_LEAK and measured.signal < _SIGNAL_POWER_TOLERANCE:
         raise ValueError(

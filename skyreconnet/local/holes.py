@@ -9,6 +9,7 @@ from resunet_cmb.common.geometry import WcsImage
 
 _BLOCK = 8  # pixels. Gaps in blocks that touch are one hole.
 _WIDE = 160  # pixels across a hole, from which far pixels matter too
+_THIN = 4  # pixels across a gap that is filled wherever it runs
 _OUTSIDE_SPAN = 0.25  # of a side of the image
 _PIXEL_TOLERANCE = 0.02  # within which pixels count as alike, and share a covariance
 _TOUCHING = np.ones((3, 3))
@@ -30,31 +31,46 @@ class Hole(NamedTuple):
 
 
 def outside_of(seen: np.ndarray) -> np.ndarray:
-    """The gaps, [y, x], that reach the image's edge and span a quarter of it."""
-    labels, count = ndimage.label(~seen, _TOUCHING)
+    """The gaps, [y, x], that reach the image's edge and span a quarter of it, unless thin."""
+    gaps = _in_blocks(~seen, _THIN, np.logical_and)
+    labels, count = ndimage.label(gaps)
     is_outside = np.zeros(count + 1, bool)
     for label, box in enumerate(ndimage.find_objects(labels), 1):
-        sides = list(zip(box, seen.shape, strict=True))
+        sides = list(zip(box, gaps.shape, strict=True))
         at_edge = any(side.start == 0 or side.stop == size for side, size in sides)
-        is_long = any(side.stop - side.start > _OUTSIDE_SPAN * size for side, size in sides)
+        is_long = any(
+            side.stop - side.start > max(_OUTSIDE_SPAN * size, _BLOCK) for side, size in sides
+        )
         is_outside[label] = at_edge and is_long
-    return is_outside[labels]
+    with_fringe = ndimage.binary_dilation(is_outside[labels], _TOUCHING, iterations=2)
+    return _from_blocks(with_fringe, _THIN, seen.shape) & ~seen
 
 
 def find_holes(image: WcsImage, filled: np.ndarray) -> list[Hole]:
     """In the order of their rows, along which most projections have like pixels."""
     filled = filled.reshape(-1, *image.shape)
-    blocks = filled.any(axis=0)
-    for axis, size in enumerate(image.shape):
-        blocks = np.logical_or.reduceat(blocks, np.arange(0, size, _BLOCK), axis)
-    labels, _ = ndimage.label(blocks, _TOUCHING)
+    labels, _ = ndimage.label(_in_blocks(np.max(filled, axis=0), _BLOCK, np.logical_or), _TOUCHING)
     holes = []
     for label, coarse in enumerate(ndimage.find_objects(labels), 1):
-        y, x = (slice(_BLOCK * side.start, _BLOCK * side.stop) for side in coarse)
+        y, x = (
+            slice(_BLOCK * side.start, min(_BLOCK * side.stop, size))
+            for side, size in zip(coarse, image.shape, strict=True)
+        )
         pixels = filled[:, y, x]
-        own = np.kron(labels[coarse] == label, np.ones((_BLOCK, _BLOCK), bool))
-        holes.append(Hole((y, x), pixels & own[: pixels.shape[1], : pixels.shape[2]]))
+        holes.append(
+            Hole((y, x), pixels & _from_blocks(labels[coarse] == label, _BLOCK, pixels.shape[1:]))
+        )
     return holes
+
+
+def _in_blocks(mask: np.ndarray, side: int, combine: np.ufunc) -> np.ndarray:
+    for axis, size in enumerate(mask.shape):
+        mask = combine.reduceat(mask, np.arange(0, size, side), axis)
+    return mask
+
+
+def _from_blocks(mask: np.ndarray, side: int, shape: tuple[int, ...]) -> np.ndarray:
+    return mask.repeat(side, 0).repeat(side, 1)[: shape[0], : shape[1]]
 
 
 def rounded_steps(image: WcsImage, y: float, x: float) -> tuple[float, ...]:

@@ -273,6 +273,11 @@ def test_one_dusty_tile_is_left_out():
     assert maps.window[30:-30, 400:-30].min() > 0.9
 
 
+def test_a_map_that_is_mostly_dust_is_refused_as_no_cmb():
+    with pytest.raises(ValueError, match="no map of the CMB"):
+        resunet_cmb.quadratic_estimate(*skies(1, dusty(1000)), 1.0)
+
+
 def test_zeros_are_gaps():
     q, u = skies(1)
     outside = np.hypot(*np.indices(q.shape) - 64) > 60

@@ -126,6 +126,28 @@ def test_the_outside_of_the_footprint_is_left_alone_unless_asked(padding):
     )
 
 
+@pytest.mark.parametrize("gaps", ["a row", "corners", "scattered"])
+def test_gaps_at_the_edges_of_an_image_of_any_size_are_filled(gaps):
+    sky = observed(fields=1)[0][:75, :101]
+    y, x = np.indices(sky.shape)
+    seen = {
+        "a row": y != 40,
+        "corners": (abs(y - 37) < 33) | (abs(x - 50) < 46),
+        "scattered": np.random.default_rng(0).random(sky.shape) > 0.3,
+    }[gaps]
+    fill = inpaint(sky, seen, samples=0)
+    assert np.array_equal(fill.filled, ~seen)
+    assert rms(fill.mean - sky, ~seen) < rms(
+        inpaint(sky, seen, method="diffusive").mean - sky, ~seen
+    )
+
+
+def test_zero_counts_are_data():
+    counts = np.random.default_rng(0).poisson(0.3, (60, 60))
+    fill = inpaint(enmap.ndmap(counts, clean_sky().wcs), holes(counts.shape), samples=0)
+    assert np.array_equal(fill.seen, holes(counts.shape))
+
+
 def test_t_and_polarization_may_have_their_own_masks():
     sky, ivar = observed()
     of_t, of_p = holes(sky.shape, 2, 72), holes(sky.shape, 5, 72)
