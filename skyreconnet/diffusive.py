@@ -13,11 +13,12 @@ class DiffusiveFill:
     That is Laplace's equation, Σ_neighbours (f_j - f_i) = 0, with the seen pixels as its boundary.
     """
 
-    def __init__(self, grid: Lattice, seen: np.ndarray) -> None:
-        self.seen = seen
-        hidden = np.flatnonzero(~seen)
+    def __init__(self, grid: Lattice, seen: np.ndarray, filled: np.ndarray | None = None) -> None:
+        """Hidden pixels that are not `filled` count as beyond the edge."""
+        self.seen, self.filled = seen, ~seen if filled is None else filled
+        hidden = np.flatnonzero(self.filled)
         neighbours = grid.neighbours(hidden)
-        rows, slots = np.nonzero(neighbours >= 0)
+        rows, slots = np.nonzero((neighbours >= 0) & (seen | self.filled)[neighbours])
         self.links = sparse.csr_array(
             (np.ones(len(rows)), (rows, neighbours[rows, slots])), shape=(len(hidden), grid.size)
         )
@@ -26,5 +27,5 @@ class DiffusiveFill:
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         filled = np.where(self.seen, values, 0.0)
-        filled[~self.seen] = self.factors.solve(self.links @ filled)
+        filled[self.filled] = self.factors.solve(self.links @ filled)
         return filled

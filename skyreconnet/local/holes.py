@@ -42,8 +42,10 @@ def outside_of(seen: np.ndarray) -> np.ndarray:
             side.stop - side.start > max(_OUTSIDE_SPAN * size, _BLOCK) for side, size in sides
         )
         is_outside[label] = at_edge and is_long
-    with_fringe = ndimage.binary_dilation(is_outside[labels], _TOUCHING, iterations=2)
-    return _from_blocks(with_fringe, _THIN, seen.shape) & ~seen
+    outside = _from_blocks(is_outside[labels], _THIN, seen.shape)
+    if not is_outside.any():
+        return outside
+    return ndimage.binary_dilation(outside, _TOUCHING, iterations=_BLOCK, mask=~seen)
 
 
 def find_holes(image: WcsImage, filled: np.ndarray) -> list[Hole]:

@@ -17,10 +17,10 @@ class Diffusion(Method):
         self._sky, self.filled = sky, filled
 
     def mean(self) -> np.ndarray:
-        grid, fields = lattice(self._sky), zip(self._sky.values[0], self.filled, strict=True)
-        return np.concatenate(
-            [DiffusiveFill(grid, ~holes)(values)[holes] for values, holes in fields]
-        )
+        sky, grid = self._sky, lattice(self._sky)
+        fields = zip(sky.values[0], sky.seen, self.filled, strict=True)
+        fills = (DiffusiveFill(grid, seen, holes)(values)[holes] for values, seen, holes in fields)
+        return np.concatenate(list(fills))
 
     def samples(self, seeds: Seeds) -> Iterator[np.ndarray]:
         raise ValueError(NO_SAMPLES)
