@@ -6,7 +6,6 @@ import fcntl
 import glob
 import json
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -110,7 +109,7 @@ def run_folder(out: PathLike | None, command: str) -> Path:
     if out is not None:
         return Path(out)
     stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
-    return Path("data", "runs", f"{command}-{stamp}-{secrets.token_hex(2)}")
+    return Path("data", "runs", f"{command}-{stamp}-{os.urandom(2).hex()}")
 
 
 @contextmanager
@@ -118,7 +117,7 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yield a hidden name with the same suffix, which becomes `path` if the block succeeds."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{secrets.token_hex(_TOKEN_BYTES)}-{path.name}")
+    partial = path.with_name(f".partial-{os.urandom(_TOKEN_BYTES).hex()}-{path.name}")
     try:
         with naming_a_full_disk(partial, path):
             yield partial
