@@ -2,13 +2,11 @@
 
 import argparse
 import dis
-import logging
 import math
 import os
 import re
 import signal
 import sys
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +15,6 @@ from typing import Any
 
 from resunet_cmb.common.learning.devices import Devices
 from resunet_cmb.common.learning.recipe import CHECKPOINT, HISTORY
-from resunet_cmb.common.notices import Note, log
 from resunet_cmb.common.outputs import claim
 
 _PACKAGES = ("pipelines", "resunet_cmb", "skyreconnet")
@@ -54,6 +51,9 @@ def parsed_by(
 @contextmanager
 def _speaking(options: argparse.Namespace) -> Iterator[None]:
     """Print the libraries' progress and notes, and name options as flags in those and in errors."""
+    import logging  # --help need not wait for it
+
+    from resunet_cmb.common.notices import Note, log
 
     def as_flag(match: re.Match[str]) -> str:
         name, value = match.groups()
@@ -187,7 +187,7 @@ def run(main: Callable[[], None]) -> None:
     except Exception as error:
         if is_refusal(error):
             sys.exit(f"Error: {error}")
-        traceback.print_exc()
+        sys.excepthook(type(error), error, error.__traceback__)
         sys.exit("This is an internal error, not a fault in your input. Please report it.")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

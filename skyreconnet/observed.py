@@ -76,25 +76,27 @@ def observed_sky(
         if weights is not None:
             how = {"column": column, "threshold": threshold, "option": option}
             seen[rows] = read_mask(weights, sky.geometry, sky.components[rows], sky.form, **how)
-    weights, option, column = (
-        (ivar, "ivar", ivar_column)
-        if variance is None
-        else (variance, "variance", variance_columns)
-    )
-    if weights is not None:
-        sky = replace(
-            sky, ivar=read_ivar(weights, sky, columns=column, option=option, absolute=True)
-        )
-        seen &= sky.ivar > 0
-    if is_survey and not was_read:
-        padding = _padding(sky)
-        if count := np.count_nonzero(padding & seen[0]):
-            note(f"Took {count:,} pixels that are exactly 0 as gaps.")
-        seen = shared_by_q_and_u(seen & sky.seen & ~padding, sky.components)
-        sky = replace(sky, unseen_values=np.where(sky.seen[~seen], sky.values[0][~seen], np.nan))
+    keeps_outside = is_survey and not was_read
+    if keeps_outside:
+        seen &= ~_padding(sky, seen[0])
+    seen = shared_by_q_and_u(seen & sky.seen, sky.components)
+    for option, weights, column in (
+        ("variance", variance, variance_columns),
+        ("ivar", ivar, ivar_column),
+    ):
+        if weights is not None:
+            found = read_ivar(
+                weights, replace(sky, seen=seen), columns=column, option=option, absolute=True
+            )
+            sky, seen = (
+                replace(sky, ivar=found),
+                shared_by_q_and_u(seen & (found > 0), sky.components),
+            )
+    if keeps_outside:
+        unseen_values = np.where(sky.seen[~seen], sky.values[0][~seen], np.nan)
         np.copyto(sky.values, 0, where=~seen)  # it is our own copy, and too large for another
-        sky = replace(sky, seen=seen)
-    elif not seen.all():
+        sky = replace(sky, seen=seen, unseen_values=unseen_values)
+    elif not np.array_equal(seen, sky.seen):
         sky = sky.masked(seen)
     if (count := sky.seen.sum(axis=1).min()) < MIN_SEEN_PIXELS:
         raise ValueError(
@@ -105,12 +107,15 @@ def observed_sky(
     return sky
 
 
-def _padding(sky: SkyMap) -> np.ndarray:
+def _padding(sky: SkyMap, unmasked: np.ndarray) -> np.ndarray:
     """Map-makers write zeros where they have no data. A lone zero, or a count of 0, is a value."""
     zero, first = ((sky.values[0] == 0) & sky.seen).all(axis=0), sky.values[0, 0]
     if not zero.any() or np.array_equal(first, first.round()):
         return np.zeros(first.shape, bool)
-    return ndimage.binary_opening(zero.reshape(sky.geometry.shape), np.ones((2, 2))).ravel()
+    padding = ndimage.binary_opening(zero.reshape(sky.geometry.shape), np.ones((2, 2))).ravel()
+    if count := np.count_nonzero(padding & unmasked):
+        note(f"Took {count:,} pixels that are exactly 0 as gaps.")
+    return padding
 
 
 def lattice(sky: SkyMap) -> Lattice:

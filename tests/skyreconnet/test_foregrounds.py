@@ -56,12 +56,12 @@ def test_the_diffusive_fill_has_no_samples():
         inpaint(DUST, SEEN, method="diffusive", samples=2)
 
 
-@pytest.mark.parametrize("known_in_holes", [True, False])
-def test_holes_get_the_variance_that_is_given_in_them_or_about_them(known_in_holes):
+@pytest.mark.parametrize("in_holes", [None, np.nan, 0])
+def test_holes_get_the_variance_that_is_given_in_them_or_about_them(in_holes):
     height = hp.pix2vec(NSIDE, np.arange(GAUSSIAN.size))[2]
     variance = np.where(height > 0, 1.0, 100.0)
     sky = 0.01 * GAUSSIAN + np.random.default_rng(1).normal(size=variance.size) * variance**0.5
-    given = variance if known_in_holes else np.where(SEEN, variance, np.nan)
+    given = variance if in_holes is None else np.where(SEEN, variance, in_holes)
     cl = 1e-4 * toy_spectra(NSIDE)[0] * hp.gauss_beam(0.06, 3 * NSIDE - 1) ** 2
     for options in ({}, {"cl": cl}):
         sample = inpaint(sky, SEEN, variance=given, seed=0, **options).samples[0]
