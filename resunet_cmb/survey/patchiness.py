@@ -16,7 +16,7 @@ from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.estimators.pure_modes import Modes, pure_modes
 
 _ELL_RANGE = (150, 600)  # shorter than the patches, and long enough for foregrounds to show
-_EVIDENT = 3.0  # deviations of a Gaussian sky's kurtosis
+_EVIDENT = 4.0  # deviations of a Gaussian sky's kurtosis, which has a long upper tail
 _MOST = 0.6
 
 
@@ -31,7 +31,10 @@ def patchiness(maps: list[Modes], patch: Patch, spectra: Spectra) -> float:
     if not excess[used].any():
         return 0.0
     b = fourier.irfft2(np.array([modes.pure_b for modes in maps]) * used / total**0.5, grid.shape)
-    second, fourth = (np.mean(b**n) / np.mean(taper**n) for n in (2, 4))
+    # The band's kernel is wider than the taper's slope, so it blurs the variance of b.
+    kernel = fourier.irfft2(used.astype(complex), grid.shape) ** 2
+    variance = fourier.irfft2(fourier.rfft2(taper**2) * fourier.rfft2(kernel), grid.shape)
+    second, fourth = (np.mean(b ** (2 * n)) / np.mean(variance**n) for n in (1, 2))
     kurtosis = fourth / (3 * second**2) - 1
     modes = 2 * used.sum() * np.mean(taper**4) * len(maps)
     if kurtosis < _EVIDENT * math.sqrt(24 / modes) / 3:

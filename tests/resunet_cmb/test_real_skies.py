@@ -112,12 +112,14 @@ def test_dust_and_efficiency_are_measured_and_more_lensing_is_not_taken_for_them
 
 @pytest.mark.parametrize("sigma", [0, 0.4])
 def test_patchy_dust_is_told_from_gaussian_dust(sigma):
+    box = Flat((320, 320))  # on four maps of 25 deg², σ = 0.4 is only just evident
+
     def change(sky, seed):
-        blurred = gaussian_field(np.exp(-((BOX.ell / 100) ** 2)), 50 + seed).real
-        dust = gaussian_field(dust_power(BOX.ell, 0.3) * (BOX.ell > 100), seed)
+        blurred = gaussian_field(np.exp(-((box.ell / 100) ** 2)), 50 + seed, box).real
+        dust = gaussian_field(dust_power(box.ell, 0.3) * (box.ell > 100), seed, box)
         return sky + dust * np.exp(sigma * blurred / blurred.std() - sigma**2)
 
-    (found,) = resunet_cmb.quadratic_estimate(*skies(4, change), 1.0).descriptions
+    (found,) = resunet_cmb.quadratic_estimate(*skies(4, change, box, 256), 1.0).descriptions
     assert found.patchiness == pytest.approx(sigma, abs=0.11 * bool(sigma))
 
 
