@@ -30,7 +30,7 @@ _OF_THE_MAP = (
 )
 _OF_THE_FILL = (
     *("seed", "method", "model", "cl", "beam", "noise", "pixel_window", "convention"),
-    *("logarithm", "fill_outside", "tolerance", "max_iterations"),
+    *("check", "dipole", "logarithm", "fill_outside", "tolerance", "max_iterations"),
 )
 _FILE_CARDS = {
     "INPUT": "map",
@@ -54,7 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--method",
         choices=["exact", "network", "diffusive"],
-        help="default: exact, or network with --model",
+        help="default: exact, or network for a foreground or with --model",
     )
     add("--fill", choices=["sample", "mean"], help="default: sample, unless diffusive")
     add("--samples", type=positive_int, default=1, metavar="N", help="one FITS extension each")
@@ -76,6 +76,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--variance-columns", nargs="+", metavar="NAME", help="such as II_COV QQ_COV UU_COV")
     add("--ivar", type=Path, metavar="FILE", help="or its inverse, in 1 / (the map's unit)²")
     add("--ivar-column", nargs="+", metavar="NAME", help="if that file leaves a choice")
+    add(
+        "--dipole",
+        choices=["auto", "free", "removed"],
+        default="auto",
+        help="the full sky's monopole and dipole (default: removed if the seen sky agrees)",
+    )
     add("--pixel-window", action="store_true", help="apply that of an image's pixels to --cl")
 
     add = parser.add_argument_group("the methods").add_argument
@@ -84,7 +90,18 @@ def make_parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="fill the map's logarithm (default: if it is a foreground)",
     )
-    add("--model", type=Path, metavar="FILE", help="default: the shipped Nside 64 network")
+    add(
+        "--model",
+        type=Path,
+        metavar="FILE",
+        help="default: the shipped one for the CMB at Nside 64, or for foregrounds",
+    )
+    add(
+        "--check",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="try a network on seen pixels first, and refuse it if it does badly",
+    )
     add("--degrade", action="store_true", help="average a finer map down to the network's Nside")
     add("--tolerance", type=positive_float, default=1e-4, help="of the exact mean (1e-4)")
     add("--max-iterations", type=positive_int, default=3000, metavar="N", help="default: 3000")
@@ -93,7 +110,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 @command.parsed_by(make_parser)
 def main(options: argparse.Namespace) -> None:
-    options.method = options.method or ("exact" if options.model is None else "network")
+    if options.method is None and options.model is not None:
+        options.method = "network"
     options.fill = options.fill or ("mean" if options.method == "diffusive" else "sample")
     rules = {
         "The diffusive fill has only a mean, and so no samples and no --std.": (
@@ -152,8 +170,6 @@ def _fill_and_write(sky: "SkyMap", options: argparse.Namespace, picture: Path) -
     count = options.samples + bool(options.std)
     written = patch or pixels_to_fill(sky, exact=False)
     require_room(options.out, count, len(sky.components) * written.size)
-    if options.method == "network":
-        print("Loading and compiling the network, which takes some seconds.", flush=True)
     samples = int(options.fill == "sample")
     fill = inpaint(sky, samples=samples, progress=True, **picked(options, *_OF_THE_FILL))
 
@@ -187,6 +203,7 @@ def _cards(options: argparse.Namespace, fill: "Fill") -> dict[str, Any]:
         "NSAMPLES": (options.samples, "maps in this file, one in each extension"),
         "SEED": str(fill.seed),
         "LOGFILL": (fill.of_logarithm, "whether the logarithm was filled"),
+        "DIPOLE": (fill.dipole, "how the monopole and dipole were taken"),
         "HIDDEN": (float(fill.filled.mean()), "fraction of the pixels that was filled"),
         "THRESH": (options.threshold, "seen where the mask is above this"),
         "SPECTRUM": options.cl.name if options.cl else "estimated",
@@ -194,7 +211,8 @@ def _cards(options: argparse.Namespace, fill: "Fill") -> dict[str, Any]:
     if fill.method == "network":
         cards["MODEL"] = options.model.name if options.model else "shipped"
         cards["DEGRADE"] = options.degrade
-    elif fill.method == "exact":
+        cards["CHECKED"] = options.check, "whether it was tried on seen pixels"
+    if fill.method == "exact" or fill.of_logarithm:
         cards["TOLERANC"] = options.tolerance
     files = {key: getattr(options, name) for key, name in _FILE_CARDS.items()}
     cards |= {key: path.name for key, path in files.items() if path}

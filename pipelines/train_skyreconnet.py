@@ -3,6 +3,7 @@
 Examples:
   python -m pipelines.train_skyreconnet --out runs/fast
   python -m pipelines.train_skyreconnet --preset paper --mask planck
+  python -m pipelines.train_skyreconnet --preset foreground
   python -m pipelines.train_skyreconnet --data dust_patches.npy
   python -m pipelines.train_skyreconnet --score --mask galactic --test-maps 200
 """
@@ -16,10 +17,10 @@ from resunet_cmb.common.outputs import claim, run_folder
 
 SHIPPED = Path("shipped")
 PRESET_CHANGES = {
-    "width": "filters at the U-Net's top level (fast: 4, or 16 with --data; paper: 16)",
+    "width": "the U-Net's first filters (fast: 4, or 16 with --data; paper: 16; foreground: 32)",
     "kernel_size": "side of the convolutions (default 3)",
-    "batch_size": "maps a step (fast: 1 to 8; paper: 25)",
-    "epochs": "most epochs (fast: 10; paper: 10,000)",
+    "batch_size": "maps a step (fast: 1 to 8; paper: 25; foreground: 8)",
+    "epochs": "most epochs (fast: 10; paper: 10,000; foreground: 30)",
     "steps_per_epoch": "steps between validations",
 }
 
@@ -27,7 +28,7 @@ PRESET_CHANGES = {
 def make_parser() -> argparse.ArgumentParser:
     parser = command.make_parser("train_skyreconnet", __doc__)
     add = parser.add_argument
-    add("--preset", choices=["fast", "paper"], default="fast", help="default: fast")
+    add("--preset", choices=["fast", "paper", "foreground"], default="fast", help="default: fast")
     add(
         "--mask",
         metavar="circles|galactic|planck|FILE",

@@ -22,6 +22,7 @@ class Fill:
         sky: The input as it was read, on all the pixels that are filled.
         method: "exact", "network" or "diffusive".
         of_logarithm: Whether the map's logarithm was filled.
+        dipole: "removed" if the monopole and dipole were taken as 0, or else "free".
         samples: [n, ...]. They have the right power, which the mean lacks inside the holes.
         seen: Which pixels were seen, and so were kept.
         filled: Which were filled. Any others lie outside an image's footprint, and are as given.
@@ -30,10 +31,11 @@ class Fill:
     """
 
     def __init__(
-        self, sky: SkyMap, way: Method, method: str, samples: int, seed: int | None, progress: bool
+        self, sky: SkyMap, way: Method, samples: int, seed: int | None, progress: bool
     ) -> None:
-        self.sky, self._way, self.method, self._progress = sky, way, method, progress
+        self.sky, self._way, self.method, self._progress = sky, way, way.name, progress
         self.of_logarithm = isinstance(way, Logarithm)
+        self.dipole = "removed" if way.dipole_is_removed else "free"
         self.seen, self.filled = (self._as_given(x, signed=False) for x in (sky.seen, way.filled))
         self.pixels = sky.listed_pixels
         self.seed = int(np.random.default_rng().integers(2**63)) if seed is None else seed

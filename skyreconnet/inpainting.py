@@ -1,38 +1,18 @@
-"""`inpaint`: reading a masked map, and choosing how to fill it."""
+"""`inpaint`: reading a masked map, and filling it."""
 
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from resunet_cmb.common.geometry import Flat, Healpix, Lattice, is_survey_image
+from resunet_cmb.common.geometry import Healpix
 from resunet_cmb.common.io.maps import Columns
 from resunet_cmb.common.io.weights import SEEN_ABOVE
-from resunet_cmb.common.notices import note
-from resunet_cmb.common.skymap import SkyMap
 from resunet_cmb.common.units import is_number
-from skyreconnet import checks
 from skyreconnet.fill import Fill, require_count
-from skyreconnet.gaussian.conditional import Effort
-from skyreconnet.gaussian.memory import affordable_blocks, require_room_for_samples
-from skyreconnet.local.holes import outside_of
-from skyreconnet.local.torus import ImageSpectra
-from skyreconnet.methods.diffusion import NO_SAMPLES, Diffusion
-from skyreconnet.methods.hole_by_hole import HoleByHole
-from skyreconnet.methods.interface import Method
-from skyreconnet.methods.logarithm import Logarithm, is_nearer_gaussian_as_logarithm
-from skyreconnet.methods.whole_map import LOOSEST_TOLERANCE, WholeMap
-from skyreconnet.network.fill import NetworkFill
-from skyreconnet.observed import (
-    Standardised,
-    lattice,
-    noise_variance,
-    observed_sky,
-    pixels_to_fill,
-    signal_spectra,
-    stated_noise,
-)
+from skyreconnet.gaussian.long_modes import DIPOLES
+from skyreconnet.methods.diffusion import NO_SAMPLES
+from skyreconnet.methods.whole_map import LOOSEST_TOLERANCE
+from skyreconnet.observed import observed_sky, pixels_to_fill, stated_noise
+from skyreconnet.request import Request
 
 METHODS = ("exact", "network", "diffusive")
 
@@ -45,12 +25,14 @@ def inpaint(
     seed: int | None = None,
     method: str | None = None,
     model: Any = None,
+    check: bool = True,
     cl: Any = None,
     beam: Any = None,
     noise: float | None = None,
     variance: Any = None,
     ivar: Any = None,
     pixel_window: bool = False,
+    dipole: str = "auto",
     logarithm: bool | None = None,
     fill_outside: bool = False,
     pol_mask: Any = None,
@@ -79,8 +61,10 @@ def inpaint(
             have one row for T and one for Q and U.
         samples: How many to draw now. With 0, the mean is computed instead.
         seed: Gives the same samples again. Use another for each sky of a Monte Carlo set.
-        method: "exact" (the default), "network", or "diffusive", which has no samples.
+        method: "exact", "network", or "diffusive", which has no samples. The default is the exact
+            fill, and on a foreground the network that corrects it.
         model: A trained network or its path, which selects that method.
+        check: Whether to try a network on seen pixels first, and refuse it if it does badly.
         cl: Plain C_ℓ from ℓ = 0 in the map's unit squared, before the beam: TT, or rows or keys
             TT, EE, BB, TE. Without it the spectrum is estimated, beam included.
         beam: The FWHM in arcmin, or a table of ℓ and B_ℓ, to apply to `cl`.
@@ -90,6 +74,8 @@ def inpaint(
             [3, npix]. With neither, the noise is estimated.
         ivar: Instead of `variance`, its inverse.
         pixel_window: Whether an enmap's pixels average the sky, and `cl` and `beam` leave that out.
+        dipole: For the exact fill of a whole sphere: "removed" if the full sky has no monopole or
+            dipole, "free" if it may, or "auto", which is "removed" if the seen sky agrees.
         logarithm: Whether to fill the logarithm of the map, as suits dust and synchrotron. The
             default is to do so if that is far nearer Gaussian, and no spectrum or noise is given.
         fill_outside: Whether to fill the outside of an enmap's footprint too.
@@ -104,11 +90,14 @@ def inpaint(
         max_iterations: A solve that needs more raises ValueError.
         progress: Show bars on standard error during long work.
     """
-    method = method or ("exact" if model is None else "network")
-    if method not in METHODS:
+    if method is None and model is not None:
+        method = "network"
+    if method not in (*METHODS, None):
         raise ValueError(f"The method must be 'exact', 'network' or 'diffusive', not {method!r}.")
     if method != "network" and model is not None:
         raise ValueError(f"The {method} fill uses no model. Leave out the model or the method.")
+    if dipole not in DIPOLES:
+        raise ValueError(f"`dipole` must be 'auto', 'free' or 'removed', not {dipole!r}.")
     if not 0 < tolerance <= LOOSEST_TOLERANCE:
         raise ValueError(f"`tolerance` must lie in (0, {LOOSEST_TOLERANCE}], not {tolerance}.")
     require_count(samples, 0)
@@ -136,113 +125,17 @@ def inpaint(
         ivar_column=ivar_column,
         polarized=method != "network",
     )
-    grid = pixels_to_fill(sky, exact=method != "network")
+    request = Request(
+        method, model, check, logarithm, cl, beam, stated_noise(sky, noise), pixel_window,
+        fill_outside, dipole, convention is not None, samples, tolerance, max_iterations, progress,
+    ).settled(sky)  # fmt: skip
+    grid = pixels_to_fill(sky, exact=not request.network_sees_whole_map)
     if sky.seen.all() and grid.size == sky.geometry.size:
         raise ValueError(
             "Nothing is hidden, so there is nothing to fill. Give a mask that is 0 in the holes, "
             "or mark them in the map with NaN or UNSEEN."
         )
-    request = _Request(
-        method, model, cl, beam, stated_noise(sky, noise), pixel_window, fill_outside,
-        convention is not None, samples, tolerance, max_iterations, progress,
-    )  # fmt: skip
     request.require_fits(sky, grid)
     sky = sky.on(grid) if isinstance(grid, Healpix) else sky
-    can_be_log = method == "exact" and len(sky.components) == 1 and not request.states_a_model(sky)
-    if logarithm and not can_be_log:
-        raise ValueError("`logarithm` is for the exact fill of one map, with no spectrum or noise.")
-    if logarithm is None and can_be_log and (logarithm := is_nearer_gaussian_as_logarithm(sky)):
-        note("The map is far from Gaussian, as a foreground is. Filled its logarithm.")
-    way = Logarithm(sky, request.method_for) if logarithm else request.method_for(sky)
-    return Fill(sky, way, method, 0 if method == "diffusive" else samples, seed, progress)
-
-
-@dataclass(frozen=True)
-class _Request:
-    """The arguments of `inpaint` that choose and set up the method."""
-
-    method: str
-    model: Any
-    cl: Any
-    beam: Any
-    noise: float | None  # in the map's unit × arcmin
-    pixel_window: bool
-    fill_outside: bool
-    sign_is_stated: bool
-    samples: int
-    tolerance: float
-    max_iterations: int
-    progress: bool
-
-    def states_a_model(self, sky: SkyMap) -> bool:
-        return any(x is not None for x in (self.cl, self.noise, sky.ivar))
-
-    def require_fits(self, sky: SkyMap, grid: Lattice) -> None:
-        """Refuse options that this kind of map cannot use, and a job too large for the memory."""
-        if self._is_local(sky):
-            require_room_for_samples(sky.seen.size, self.samples)
-            return
-        if self.pixel_window:
-            raise ValueError("`pixel_window` is for the exact fill of an image on the sky.")
-        if isinstance(grid, Flat) and (self.states_a_model(sky) or self.beam is not None):
-            raise ValueError(
-                "`cl`, `beam`, `noise`, `variance` and `ivar` are for HEALPix maps, and for the "
-                "exact fill of images with sky coordinates and pixels of 20′ or less."
-            )
-        self._effort(sky, grid)
-
-    def method_for(self, sky: SkyMap) -> Method:
-        if self.method == "diffusive":
-            return Diffusion(sky, self._to_fill(sky))
-        return self._hole_by_hole(sky) if self._is_local(sky) else self._whole_map(sky)
-
-    def _is_local(self, sky: SkyMap) -> bool:
-        return self.method != "network" and is_survey_image(sky.geometry)
-
-    def _to_fill(self, sky: SkyMap) -> np.ndarray:
-        if self.fill_outside or not self._is_local(sky):
-            return ~sky.seen
-        outside = outside_of(np.max(sky.seen, axis=0).reshape(sky.geometry.shape)).ravel()
-        filled = ~sky.seen & ~outside
-        if not filled.any():
-            raise ValueError(
-                "All that is hidden lies outside the map's footprint. Give a mask that is 0 in its "
-                "holes, or ask for `fill_outside`."
-            )
-        if outside.any():
-            note(f"Left {outside.mean():.1%} of the map as it was: it lies outside the footprint.")
-        return filled
-
-    def _hole_by_hole(self, sky: SkyMap) -> Method:
-        stated = None
-        if (values := signal_spectra(sky, self.cl, self.beam)) is not None:
-            stated = ImageSpectra(values, np.arange(values.shape[-1]), self.pixel_window)
-        return HoleByHole(
-            sky,
-            self._to_fill(sky),
-            self.noise,
-            stated,
-            sign_is_stated=self.sign_is_stated,
-            show=self.progress,
-        )
-
-    def _whole_map(self, sky: SkyMap) -> Method:
-        grid, standardised, spectra, variance = lattice(sky), Standardised.of(sky), None, None
-        if isinstance(grid, Healpix):
-            spectra = signal_spectra(sky, self.cl, self.beam)
-            variance = noise_variance(sky, self.noise)
-            if sky.ivar is not None:
-                checks.require_noise_within_map(
-                    standardised.maps * standardised.scale, sky.ivar, sky.seen
-                )
-            if len(sky.components) == 3 and not self.sign_is_stated:
-                checks.require_true_sphere_convention(grid, standardised.maps, sky.seen)
-            checks.warn_if_unlike_a_sky(grid, standardised.maps, sky.seen)
-        network = NetworkFill(self.model, grid, sky.seen) if self.method == "network" else None
-        effort = self._effort(sky, grid)
-        return WholeMap(sky, standardised, spectra, variance, network, self.tolerance, effort)
-
-    def _effort(self, sky: SkyMap, grid: Lattice) -> Effort:
-        seen_share = sky.seen.sum() / len(sky.seen) / grid.size
-        blocks = affordable_blocks(grid, len(sky.seen), seen_share, self.samples)
-        return Effort(self.max_iterations, self.progress, blocks)
+    samples = 0 if method == "diffusive" else samples
+    return Fill(sky, request.way_to_fill(sky), samples, seed, progress)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from resunet_cmb.common.geometry import Flat, Healpix, Lattice
 from resunet_cmb.common.io.weights import read_mask
@@ -23,6 +24,7 @@ _DENSEST_DISCS, _DENSEST_SOURCES = 1 / 120, 0.008  # for each pixel
 _BAND_CHANCE, _LEVEL_BAND_CHANCE = 0.5, 0.6  # that a sky has a band, and that it is the equator's
 _BAND_HALF_WIDTH = (0.03, 0.25)  # in sin b at Nside 64
 _RAGGEDNESS, _RAGGED_SLOPE, _BULGE = 0.2, -0.7, 0.6  # of ln of a band's width, against longitude
+_TYPICAL_RADIUS, _SCATTERED_COVER = (1.5, 7), (0.05, 0.2)  # in pixels, and the share hidden
 _SPECKLE, _STRIPE_CHANCE = 0.02, 0.3  # an image's single hidden pixels, and its chance of a stripe
 
 # The paper states sizes in pixels of Nside 64. We keep the angles at any Nside.
@@ -52,6 +54,20 @@ def varied_mask(grid: Lattice, rng: np.random.Generator) -> np.ndarray:
         seen = _varied_image_mask(grid, rng) if isinstance(grid, Flat) else _varied_sky(grid, rng)
         if _LEAST_SEEN < seen.mean() < 1:
             return seen
+
+
+def scattered_holes(grid: Lattice, rng: np.random.Generator) -> np.ndarray:
+    """A random mask of discs that are alike in size, as those about sources are."""
+    typical = np.exp(rng.uniform(*np.log(_TYPICAL_RADIUS)))
+    count = 1 + int(rng.uniform(*_SCATTERED_COVER) * grid.size / (np.pi * typical**2))
+    radii = typical * rng.uniform(0.7, 1.3, count)
+    if isinstance(grid, Healpix):
+        return _outside_discs(grid, rng.uniform(-1, 1, count), radii * grid.pixel_area**0.5, rng)
+    seen = np.ones(grid.size, bool)
+    tree = KDTree(np.indices(grid.shape).reshape(2, -1).T)
+    for inside in tree.query_ball_point(rng.uniform(0, grid.shape, (count, 2)), radii):
+        seen[inside] = False
+    return seen
 
 
 SIMULATED_MASKS = {"circles": disc_mask, "galactic": galactic_mask}

@@ -63,8 +63,8 @@ def observed_sky(
     if not was_read:
         how: dict[str, Any] = {"unit": unit and str(unit), "convention": convention, "nest": nest}
         sky = read_sky(sky, columns=columns, polarized=polarized, **how)
-    is_survey = polarized and is_survey_image(sky.geometry)
-    if not (is_survey or (polarized and _is_within(sky, LARGEST_RADIUS))):
+    is_survey = is_survey_image(sky.geometry)
+    if not (is_survey or _is_within(sky, LARGEST_RADIUS)):
         require_supported(lattice(sky))
     if pol_mask is not None and len(sky.components) == 1:
         raise ValueError("A polarization mask needs a map of I, Q and U, [3, npix].")

@@ -70,7 +70,7 @@ class Trials:
     def _fills(self, trial: Trial, index: int) -> dict[str, np.ndarray]:
         sky, _ = numbered_sky(trial.sphere, PAPER_VIEWING, self.seed, TEST, index)
         seed = self.seed * 2**32 + index
-        fill = inpaint(sky, trial.seen, method="network", model=trial.model, seed=seed)
+        fill = inpaint(sky, trial.seen, method="network", model=trial.model, check=False, seed=seed)
         return {"target": sky, "mean": fill.mean, "sample": fill.samples[0]}
 
     def _trial(self, kind: str) -> Trial:

@@ -5,6 +5,7 @@ and N are the covariances of signal and noise between pixels, and d is the map. 
 filter, or universal kriging.
 """
 
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -34,6 +35,11 @@ class Signal(Protocol):
 class GaussianModel:
     signal: Signal
     noise: np.ndarray  # the variance of each pixel; it broadcasts to [fields, size]
+    guard: np.ndarray | float = 0.0  # more, which the map lacks, to keep the solve well conditioned
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        signal = self.signal.draw(rng)
+        return signal + np.sqrt(self.noise) * rng.standard_normal(signal.shape)
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class ExactFill:
     def __init__(self, model: GaussianModel, seen: np.ndarray, effort: Effort) -> None:
         signal = model.signal
         self.signal, self.seen, self.effort = signal, seen, effort
-        self.noise = np.broadcast_to(model.noise, seen.shape)[seen]
+        self.noise = np.broadcast_to(model.noise + model.guard, seen.shape)[seen]
         self.iterations = 0
         groups = field_groups(len(seen))
         self.inverses = []
@@ -77,6 +83,13 @@ class ExactFill:
             [self.inverses[0](trend[:, None])[:, 0] for trend in self.known_trends], float
         )
         self.trend_covariance = np.linalg.pinv(self.whitened_trends @ self.known_trends.T, 1e-8)
+
+    def assuming(self, signal: Signal, *, free_trends: bool) -> "ExactFill":
+        """Return the fill for a similar signal, which this one's preconditioner serves too."""
+        other = copy(self)
+        other.signal = signal
+        other.trend_covariance = self.trend_covariance * free_trends
+        return other
 
     def __call__(self, maps: np.ndarray, tolerance: float) -> np.ndarray:
         """Return the mean of signal and trend everywhere, given the seen pixels of `maps`."""

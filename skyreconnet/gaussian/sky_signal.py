@@ -5,6 +5,7 @@ apart, <T T> = Σ (2ℓ + 1)/4π C_ℓ P_ℓ(cos θ). With P = Q + iU measured a
 <P P*> and <P P> are the same sums of (EE + BB) d^ℓ_22 and (EE - BB) d^ℓ_2,-2.
 """
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -12,25 +13,42 @@ import numpy as np
 from resunet_cmb.common.geometry import Healpix
 from resunet_cmb.common.geometry.correlation import MINUS, PLUS, SCALAR, correlation
 from resunet_cmb.common.geometry.harmonics import harmonics
+from resunet_cmb.common.geometry.transform import Transform
+from skyreconnet.gaussian.aliasing import Grain
 
 
+@dataclass(frozen=True)
 class SkySignal:
-    """Spectra are [fields, fields, ℓ] up to 3 Nside - 1, with the beam applied."""
+    grid: Healpix
+    spectra: np.ndarray  # [fields, fields, ℓ] up to 3 Nside - 1, with the beam applied
+    aliased: float = 0.0  # the σ² of the grain in Q and U
+    grain: Grain | None = None
 
-    def __init__(self, sphere: Healpix, spectra: np.ndarray) -> None:
-        self.grid = sphere
-        self.transform = harmonics(sphere)
-        self.spectra = spectra.copy()
-        self.spectra[..., :2] = 0
+    @cached_property
+    def transform(self) -> Transform:
+        return harmonics(self.grid)
 
     def apply(self, maps: np.ndarray) -> np.ndarray:
-        return self.transform.synthesis(self.coefficients(maps))
-
-    def coefficients(self, maps: np.ndarray) -> np.ndarray:
-        return self.transform.multiply(self.spectra, self.transform.transpose(maps))
+        transform = self.transform
+        result = transform.synthesis(transform.multiply(self.spectra, transform.transpose(maps)))
+        if self.grain:
+            result[1:] += self.aliased * self.grain(self.grain(maps[1:]))
+        return result
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
-        return self.transform.synthesis(self.transform.draw(self.spectra, rng))
+        maps = self.transform.synthesis(self.transform.draw(self.spectra, rng))
+        self.add_grain(maps, rng)
+        return maps
+
+    def add_grain(self, maps: np.ndarray, rng: np.random.Generator) -> None:
+        if self.grain:
+            maps[1:] += self.aliased**0.5 * self.grain(rng.standard_normal(maps[1:].shape))
+
+    def aliased_spectra(self) -> np.ndarray:
+        spectra = np.zeros_like(self.spectra)
+        if self.grain:
+            spectra[1, 1] = spectra[2, 2] = self.aliased * self.grain.spectrum()
+        return spectra
 
     def between(self, pixels: np.ndarray, polarized: bool) -> np.ndarray:
         """Return S among each row of pixels [n, k]: [n, k, k] for T, [n, 2k, 2k] for Q, U.
@@ -53,7 +71,8 @@ class SkySignal:
         matrix = np.empty((count, size, 2, size, 2))
         matrix[:, :, 0, :, 0], matrix[:, :, 0, :, 1] = total.real, -difference.imag
         matrix[:, :, 1, :, 0], matrix[:, :, 1, :, 1] = total.imag, difference.real
-        return matrix.reshape(count, 2 * size, 2 * size)
+        matrix = matrix.reshape(count, 2 * size, 2 * size)
+        return matrix + self.aliased * self.grain.between(pixels) if self.grain else matrix
 
     @property
     def _theta(self) -> np.ndarray:

@@ -4,6 +4,7 @@ Spectra are in the square of the map's unit.
 """
 
 import warnings
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -23,6 +24,9 @@ _SMOOTH_TT = 14  # Δℓ of the bands of TT alone, at low ℓ
 _LEAST_KEPT = 0.01  # of a spectrum, when noise is taken from it
 _CHANCE = 5  # deviations of cosmic variance, beyond which a stated spectrum is judged
 _WARNED, _REFUSED = 0.05, np.log(2)  # in ln of the map's power over the stated
+_LEAK_SCATTER = 2.0  # what may be added to that if all the power has leaked in from a few modes
+_BLURRED = 1.15  # the tapered map's roughness over its spectrum's, beyond which that is doubtful
+_FAINT_MODES = 60  # seen in a band, for its power to be measured well enough to bound the noise
 _DEEP_PERCENTILE, _SHALLOW = 25, 3.0  # of the variance, and the factor over it that is shallow
 _MAX_CORRELATION = 0.75  # a higher one, if it is noise, pushes the rest of E into B
 
@@ -70,6 +74,23 @@ class PseudoSpectra:
             spectra[0, 1] = spectra[1, 0] = largest * self.bands.interpolate(ratio)
         return limit_correlation(spectra)
 
+    def is_blurred_by_taper(self, spectrum: np.ndarray) -> bool:
+        """Whether TT falls so steeply that the taper's own slopes roughen the map."""
+        weights = self.bands.ell.astype(float) ** 5
+        return bool(self.measured[0, 0] @ weights > _BLURRED * self._kept[0] * spectrum @ weights)
+
+    def faintest(self, spectrum: np.ndarray) -> float:
+        """The least power of any band with enough modes, below two thirds of the highest ℓ."""
+        bands = self.bands
+        used = (self.seen_share * bands.totals > _FAINT_MODES) & (bands.knots < bands.ell[-1] / 1.5)
+        return float(bands.mean(spectrum).min(where=used, initial=np.inf))
+
+    @cached_property
+    def _kept(self) -> np.ndarray:
+        """The share of a flat spectrum that each field's taper keeps."""
+        flat = np.ones((len(self.weights), len(self.bands.ell)))
+        return self.couple(flat)[:, len(self.bands.ell) // 2]
+
     def white_level(self, variance: np.ndarray) -> np.ndarray:
         """Return the flat C_ℓ that noise of this variance adds to the estimate, [fields, 1]."""
         power = np.broadcast_to(variance * self.transform.areas, self.weights.shape)
@@ -89,7 +110,9 @@ class PseudoSpectra:
                 ratios = self.measured[field, field, ell] / expected[field, ell]
                 ratio = np.average(ratios, weights=2 * ell + 1)
                 scatter = np.sqrt(2 / (self.seen_share * np.sum(2 * ell + 1)))
-                mismatch = abs(np.log(ratio + 1e-300)) - _CHANCE * scatter
+                own = self._kept[field] * stated[field, ell] / expected[field, ell]
+                leaked = np.average(1 - own.clip(max=1), weights=2 * ell + 1)
+                mismatch = abs(np.log(ratio + 1e-300)) - _CHANCE * scatter - _LEAK_SCATTER * leaked
                 message = (
                     f"The map has {ratio:.3g} times the {name} power that the spectrum, beam and "
                     f"noise predict at ℓ = {low * zoom:.0f} to {high * zoom:.0f}. Check the units, "
@@ -112,7 +135,7 @@ def depth_weights(variance: np.ndarray, seen: np.ndarray) -> np.ndarray:
 
 
 def less_white(spectra: np.ndarray, level: np.ndarray) -> np.ndarray:
-    """Take a flat level from each auto-spectrum, but never all of it."""
+    """Take the noise's level from each auto-spectrum, but never all of it."""
     result = spectra.copy()
     for field, white in enumerate(level):
         result[field, field] = np.maximum(

@@ -10,6 +10,7 @@ a, the excess σ² maximises -½ Σ [a² / (λ + σ²) + ln(λ + σ²)].
 import numpy as np
 from scipy.linalg import eigh
 
+from skyreconnet.gaussian.aliasing import Grain
 from skyreconnet.gaussian.sky_signal import SkySignal
 
 _PATCHES, _PATCH_PIXELS = 24, 144
@@ -18,16 +19,21 @@ _TRIALS = np.append(0, np.geomspace(1e-4, 2, 500))  # variances, over the quiet 
 
 
 def excess_variance(
-    signal: SkySignal, maps: np.ndarray, seen: np.ndarray, known: np.ndarray
+    signal: SkySignal,
+    maps: np.ndarray,
+    seen: np.ndarray,
+    known: np.ndarray,
+    grain: Grain | None = None,
 ) -> tuple[float, float]:
     """Return the most likely variance a pixel beyond the signal and the `known` noise.
 
-    `maps` and `known` are [1, npix] for T or [2, npix] for Q, U, and `seen` is [npix].
+    `maps` and `known` are [1, npix] for T or [2, npix] for Q, U, and `seen` is [npix]. The
+    excess is white, or else of the `grain`'s kind.
 
     Returns:
         The variance, and the gain in log-likelihood over having none.
     """
-    expected, found = [], []
+    expected, found, gains = [], [], []
     for patch in _patches(signal, seen):
         covariance = signal.between(patch[None], polarized=len(maps) == 2)[0]
         covariance += np.diag(known[:, patch].T.ravel())
@@ -35,9 +41,11 @@ def excess_variance(
         variances, modes = eigh(covariance, subset_by_index=(0, quiet - 1), check_finite=False)
         expected.append(variances.clip(1e-12))
         found.append((maps[:, patch].T.ravel() @ modes) ** 2)
+        shaped = grain.between(patch[None])[0] @ modes if grain else modes
+        gains.append(np.sum(modes * shaped, axis=0))
     power = np.concatenate(found)
     trials = power.mean() * _TRIALS
-    totals = np.concatenate(expected) + trials[:, None]
+    totals = np.concatenate(expected) + trials[:, None] * np.concatenate(gains)
     log_likelihood = -0.5 * np.sum(power / totals + np.log(totals), axis=1)
     return float(trials[log_likelihood.argmax()]), float(log_likelihood.max() - log_likelihood[0])
 

@@ -13,6 +13,8 @@ NO_SAMPLES = "The diffusive fill has only a mean. For samples or their scatter, 
 
 
 class Diffusion(Method):
+    name = "diffusive"
+
     def __init__(self, sky: SkyMap, filled: np.ndarray) -> None:
         self._sky, self.filled = sky, filled
 

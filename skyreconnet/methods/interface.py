@@ -12,6 +12,8 @@ class Method(ABC):
     """Its results are the values of the pixels `filled`, in the map's unit."""
 
     filled: np.ndarray  # [fields, size]
+    name = "exact"
+    dipole_is_removed = False
 
     @abstractmethod
     def mean(self) -> np.ndarray: ...

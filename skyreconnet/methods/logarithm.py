@@ -25,7 +25,7 @@ class Logarithm(Method):
         self._floor = _floor(sky)
         logs = np.log(sky.values - self._floor, out=np.zeros_like(sky.values), where=sky.seen)
         self._inner = method_for(replace(sky, values=logs, unit=""))
-        self.filled = self._inner.filled
+        self.filled, self.name = self._inner.filled, self._inner.name
 
     def mean(self) -> np.ndarray:
         return self._floor + np.exp(self._inner.mean())

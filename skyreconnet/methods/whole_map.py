@@ -7,16 +7,20 @@ For a fill f, a mask M and a fresh Gaussian sky s with the map's spectrum and no
 For the exact fill that is a draw from the posterior (Hoffman and Ribak 1991).
 """
 
+import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.geometry import Flat, Healpix, Lattice
 from resunet_cmb.common.skymap import SkyMap
+from skyreconnet.gaussian import long_modes
 from skyreconnet.gaussian.conditional import Effort, ExactFill, GaussianModel
 from skyreconnet.gaussian.image_model import image_model
-from skyreconnet.gaussian.sky_model import sky_model
+from skyreconnet.gaussian.sky_model import SkyEvidence
+from skyreconnet.gaussian.sky_signal import SkySignal
 from skyreconnet.methods.interface import Method, Seeds
 from skyreconnet.observed import Standardised, lattice
 
@@ -33,65 +37,118 @@ class WholeMap(Method):
         standardised: Standardised,
         spectra: np.ndarray | None,
         variance: np.ndarray | None,
-        network: Callable[[np.ndarray], np.ndarray] | None,
-        tolerance: float,
-        effort: Effort,
     ) -> None:
-        self._sky, self._stated, self._network = sky, (spectra, variance), network
-        self._tolerance, self._effort = tolerance, effort
+        self.filled, self._grid, self._seen = ~sky.seen, lattice(sky), sky.seen
         self._standard, self._trend, self._scale = standardised
-        self.filled = ~sky.seen
-
-    def mean(self) -> np.ndarray:
-        if self._network is None:
-            return self._restore(self._exact(self._standard, self._tolerance))
-        return self._restore(self._network_mean)
-
-    def samples(self, seeds: Seeds) -> Iterator[np.ndarray]:
-        for sky in map(self._fresh_sky, seeds):
-            if self._network is None:
-                # The exact fill is linear, so one solve serves for both terms.
-                yield self._restore(sky + self._fill(self._standard - sky))
-            else:
-                yield self._restore(self._network_mean + sky - self._fill(sky))
-
-    def errors(self, seeds: Seeds) -> Iterator[np.ndarray]:
-        for sky in map(self._fresh_sky, seeds):
-            yield ((sky - self._fill(sky)) * self._scale)[self.filled]
-
-    @cached_property
-    def _model(self) -> GaussianModel:
-        """The signal and noise that the fill assumes, for maps of unit variance."""
-        grid, seen = lattice(self._sky), self._sky.seen
-        if isinstance(grid, Flat):
-            return image_model(grid, self._standard, seen)
-        spectra, variance = self._stated
         scale = np.where(self._scale > 0, self._scale, 1)
-        if spectra is not None:
-            spectra = spectra / (scale * scale.T)[..., None]
-        if variance is not None:
-            variance = variance / scale**2
-        return sky_model(grid, self._standard, seen, spectra, variance, self._effort)
+        self._spectra = None if spectra is None else spectra / (scale * scale.T)[..., None]
+        self._variance = None if variance is None else variance / scale**2
+
+    def _gaussian_model(self, effort: Effort) -> GaussianModel:
+        """The signal and noise that the fill assumes, for maps of unit variance."""
+        if isinstance(self._grid, Flat):
+            return image_model(self._grid, self._standard, self._seen)
+        if self._spectra is not None:
+            return self._evidence.stated_model(self._spectra)
+        return self._evidence.estimated_model(effort)
 
     @cached_property
-    def _exact(self) -> ExactFill:
-        return ExactFill(self._model, self._sky.seen, self._effort)
-
-    @cached_property
-    def _network_mean(self) -> np.ndarray:
-        return self._fill(self._standard)
-
-    def _fill(self, maps: np.ndarray) -> np.ndarray:
-        if self._network is not None:
-            return self._network(maps)
-        return self._exact(maps, min(_SAMPLE_TOLERANCE_FACTOR * self._tolerance, LOOSEST_TOLERANCE))
-
-    def _fresh_sky(self, seed: np.random.SeedSequence) -> np.ndarray:
-        rng = np.random.default_rng(seed)
-        signal = self._model.signal.draw(rng)
-        return signal + np.sqrt(self._model.noise) * rng.standard_normal(signal.shape)
+    def _evidence(self) -> SkyEvidence:
+        assert isinstance(self._grid, Healpix)
+        return SkyEvidence(self._grid, self._standard, self._seen, self._variance)
 
     def _restore(self, standard: np.ndarray) -> np.ndarray:
         maps = standard * self._scale
         maps[0] += self._trend
         return maps[self.filled]
+
+
+class Exact(WholeMap):
+    def __init__(
+        self,
+        sky: SkyMap,
+        standardised: Standardised,
+        spectra: np.ndarray | None,
+        variance: np.ndarray | None,
+        dipole: str,
+        tolerance: float,
+        effort: Effort,
+    ) -> None:
+        super().__init__(sky, standardised, spectra, variance)
+        self._tolerance, self._model = tolerance, self._gaussian_model(effort)
+        self._exact = ExactFill(self._model, sky.seen, effort)
+        self._draws_spectrum = spectra is None and isinstance(self._grid, Healpix)
+        if dipole != "free" and is_whole_sphere(self._grid) and self._scale[0, 0] > 0:
+            self._consider_removed_dipole(insist=dipole == "removed")
+
+    def mean(self) -> np.ndarray:
+        return self._restore(self._exact(self._standard, self._tolerance))
+
+    def samples(self, seeds: Seeds) -> Iterator[np.ndarray]:
+        tolerance = min(_SAMPLE_TOLERANCE_FACTOR * self._tolerance, LOOSEST_TOLERANCE)
+        for rng in map(np.random.default_rng, seeds):
+            model, exact = self._model, self._exact
+            if self._draws_spectrum:
+                assert isinstance(model.signal, SkySignal)
+                signal = long_modes.with_drawn_spectrum(model.signal, self._evidence.pseudo, rng)
+                model = replace(model, signal=signal)
+                exact = exact.assuming(signal, free_trends=not self.dipole_is_removed)
+            # The fill is linear, so one solve serves for both of its terms.
+            sky = model.draw(rng)
+            yield self._restore(sky + exact(self._standard - sky, tolerance))
+
+    def _consider_removed_dipole(self, *, insist: bool) -> None:
+        temperature = self._standard[0] + self._seen[0] * self._trend / self._scale[0]
+        if not long_modes.agrees_with_no_dipole(self._exact, temperature):
+            if not insist:
+                return
+            warnings.warn(
+                "The seen sky seems to have a monopole or dipole, which the fill then has to "
+                'balance inside the holes. `dipole="free"` allows for them.',
+                stacklevel=2,
+            )
+        signal = self._model.signal
+        assert isinstance(signal, SkySignal)
+        if self._spectra is None:
+            signal = long_modes.with_trend_restored(signal, self._evidence.pseudo, temperature)
+        self._model = replace(self._model, signal=long_modes.with_removed_dipole(signal))
+        self._exact = self._exact.assuming(self._model.signal, free_trends=False)
+        self._standard[0], self._trend = temperature, np.zeros(1)
+        self.dipole_is_removed = True
+
+
+class ByNetwork(WholeMap):
+    """A network's fill. Only its samples need the Gaussian model."""
+
+    name = "network"
+
+    def __init__(
+        self,
+        sky: SkyMap,
+        standardised: Standardised,
+        spectra: np.ndarray | None,
+        variance: np.ndarray | None,
+        network: Callable[[np.ndarray], np.ndarray],
+        effort: Effort,
+    ) -> None:
+        super().__init__(sky, standardised, spectra, variance)
+        self._network, self._effort = network, effort
+
+    def mean(self) -> np.ndarray:
+        return self._restore(self._mean)
+
+    def samples(self, seeds: Seeds) -> Iterator[np.ndarray]:
+        for sky in map(self._model.draw, map(np.random.default_rng, seeds)):
+            yield self._restore(self._mean + sky - self._network(sky))
+
+    @cached_property
+    def _model(self) -> GaussianModel:
+        return self._gaussian_model(self._effort)
+
+    @cached_property
+    def _mean(self) -> np.ndarray:
+        return self._network(self._standard)
+
+
+def is_whole_sphere(grid: Lattice) -> bool:
+    return isinstance(grid, Healpix) and grid.listed is None

@@ -1,4 +1,4 @@
-"""The two networks. Each takes [sky, mask], both [n, *map shape], and returns the filled sky."""
+"""The networks. Each takes [sky, mask], both [n, *map shape], and returns the filled sky."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import keras
 
 from resunet_cmb.common.geometry import Healpix, Lattice
 from skyreconnet.network import layers
-from skyreconnet.network.designs import DESIGNS, PAPER_WIDTH, require_trainable
+from skyreconnet.network.contrast import Contrast, Correct
+from skyreconnet.network.designs import DESIGNS, PAPER_WIDTH, TILE, require_trainable
 from skyreconnet.network.filter_steps import FilterSteps
 from skyreconnet.network.unet import UNet
 
@@ -54,6 +55,19 @@ def build_fast(
     model = keras.Model(inputs, layers.KeepSeen(name="keep_seen")(sky, *inputs), name="fast")
     model.jit_compile = True  # five times faster on a CPU
     return model
+
+
+def build_foreground(width: int, levels: int, kernel_size: int = 3) -> keras.Model:
+    """Return the foreground network, untrained.
+
+    Its `sky` is a tile of a map's logarithm, whose holes already hold the exact fill.
+    """
+    inputs = _inputs((TILE, TILE), width)
+    channels, unit = Contrast(name="contrast")(*inputs)
+    correction = UNet("unet1", width, levels, kernel_size)(channels)
+    return keras.Model(
+        inputs, Correct(name="correct")(*inputs, correction, unit), name="foreground"
+    )
 
 
 def build(

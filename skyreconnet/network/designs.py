@@ -1,10 +1,11 @@
-"""What each of the two networks can do, as plain data. It loads no Keras."""
+"""What each network can do, as plain data. It loads no Keras."""
 
 from typing import NamedTuple
 
 from resunet_cmb.common.geometry import Healpix, Lattice
 
 PAPER_WIDTH = 16  # the paper does not give it
+FOREGROUND, TILE = "foreground", 64  # the network that corrects an exact fill, and its tiles' side
 
 
 class Design(NamedTuple):

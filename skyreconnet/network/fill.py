@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from resunet_cmb.common.geometry import Flat, Healpix, Lattice, lattice_of
-from skyreconnet.network.storage import SHIPPED_MODEL, load_model, model_record
+from resunet_cmb.common.notices import log
+from skyreconnet.network.storage import SHIPPED_MODEL, FillRecord, load_model, model_record
 
 if TYPE_CHECKING:
     import keras
@@ -19,22 +20,12 @@ class NetworkFill:
     """Fills maps [1, size]. `model` is a Keras model, a path, or None for the shipped one."""
 
     def __init__(self, model: Any, grid: Lattice, seen: np.ndarray) -> None:
-        if len(seen) > 1:
-            raise ValueError(
-                "The network fills temperature only. Use the exact method for I, Q, U, or pass "
-                'the I map alone (`columns="I"`).'
-            )
-        if model is None or isinstance(model, str | os.PathLike):
-            path = Path(model or SHIPPED_MODEL).resolve()
-            _require_match(model_record(path).grid, grid)
-            model = _loaded(path, path.stat().st_mtime_ns)
-        elif [getattr(x, "name", None) for x in getattr(model, "inputs", [])] != ["sky", "mask"]:
-            raise ValueError(
-                "`model` takes a SkyReconNet from skyreconnet.load_model, or its path."
-            )
+        if _is_path(model):
+            _require_match(model_record(model).grid, grid)
+        model = opened(model)
         trained_on = lattice_of(tuple(model.input_shape[0][1:]))
         _require_match(trained_on, grid)
-        only_mask = model.record.only_mask if hasattr(model, "record") else None
+        only_mask = getattr(record_of(model), "only_mask", None)
         if only_mask is not None and (only_mask != seen[0]).any():
             warnings.warn(
                 "The paper's network learns one mask, and this is another. Train it for this "
@@ -51,6 +42,24 @@ class NetworkFill:
         if not np.isfinite(filled).all():
             raise ValueError("The network gave non-finite values. Use the exact method.")
         return filled.reshape(maps.shape)
+
+
+def record_of(model: Any) -> FillRecord | None:
+    """That of a model, its path, or None for the shipped one. An unsaved model has none."""
+    return model_record(model) if _is_path(model) else getattr(model, "record", None)
+
+
+def opened(model: Any) -> "keras.Model":
+    if _is_path(model):
+        path = Path(model or SHIPPED_MODEL).resolve()
+        return _loaded(path, path.stat().st_mtime_ns)
+    if [getattr(x, "name", None) for x in getattr(model, "inputs", [])] != ["sky", "mask"]:
+        raise ValueError("`model` takes a SkyReconNet from skyreconnet.load_model, or its path.")
+    return model
+
+
+def _is_path(model: Any) -> bool:
+    return model is None or isinstance(model, str | os.PathLike)
 
 
 def _require_match(trained_on: Lattice, grid: Lattice) -> None:
@@ -71,6 +80,7 @@ def _require_match(trained_on: Lattice, grid: Lattice) -> None:
 
 @lru_cache(maxsize=4)
 def _loaded(path: Path, modified: int) -> "keras.Model":
+    log.info("Loading the network, which takes some seconds.")
     return load_model(path)
 
 

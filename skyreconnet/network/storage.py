@@ -16,12 +16,13 @@ from skyreconnet.network.designs import DESIGNS
 if TYPE_CHECKING:
     import keras
 
-SHIPPED_MODEL = Path(__file__).parents[1] / "trained" / "fast_nside64.keras"
+_TRAINED = Path(__file__).parents[1] / "trained"
+SHIPPED_MODEL, SHIPPED_FOREGROUND = _TRAINED / "fast_nside64.keras", _TRAINED / "foreground.keras"
 
 
 @dataclass(frozen=True, kw_only=True)
 class FillRecord(Record):
-    """What a network was trained for. Its `preset` is a key of `designs.DESIGNS`."""
+    """What a network was trained for. Its `preset` is "foreground" or a key of `DESIGNS`."""
 
     SYSTEM = "skyreconnet"
 
@@ -67,5 +68,5 @@ def load_model(path: PathLike | None = None) -> "keras.Model":
     import skyreconnet.network.architectures  # noqa: F401  (registers the layers)
 
     model = load_archive(path or SHIPPED_MODEL, record)
-    model.jit_compile = DESIGNS[record.preset].has_physics
+    model.jit_compile = record.preset in DESIGNS and DESIGNS[record.preset].has_physics
     return model

@@ -1,10 +1,12 @@
-"""Cutting a map into the 2-D tiles that a U-Net sees: four strips of a sphere, or one image."""
+"""Cutting a map into the 2-D tiles that a U-Net sees: four strips, one image, or many squares."""
 
+import math
 from functools import cache
 
 import numpy as np
 
 from resunet_cmb.common.geometry import Healpix, Lattice
+from skyreconnet.network.designs import TILE
 
 STRIP_FACES = ((11, 4, 0), (8, 5, 1), (9, 6, 2), (10, 7, 3))
 IMAGE_MULTIPLE = 16  # an image is padded so that four poolings divide it
@@ -24,13 +26,7 @@ def tile_pixels(grid: Lattice, halo: int) -> np.ndarray:
     x, y = np.indices((grid.nside, grid.nside))
     places = np.stack(np.broadcast_arrays(x, y, face), axis=-1)
     strips = grid.base.xyf2pix(places).reshape(4, 3 * grid.nside, grid.nside)
-    for _ in range(2):
-        strips = strips.swapaxes(1, 2)
-        for _ in range(halo):
-            before = _step_beyond(grid, strips[:, 1], strips[:, 0])
-            after = _step_beyond(grid, strips[:, -2], strips[:, -1])
-            strips = np.concatenate([before[:, None], strips, after[:, None]], axis=1)
-    return strips
+    return _with_halo(grid, strips, halo)
 
 
 @cache
@@ -42,6 +38,52 @@ def pixel_places(grid: Lattice, halo: int) -> np.ndarray:
     places = np.empty(grid.size, int)
     places[pixels[core]] = np.arange(pixels.size).reshape(pixels.shape)[core]
     return places
+
+
+class TileCover:
+    """Squares of TILE pixels a side, whose middle halves hold the pixels `holes` once each."""
+
+    def __init__(self, grid: Lattice, holes: np.ndarray) -> None:
+        self._grid, self._core = grid, TILE // 2
+        if isinstance(grid, Healpix):
+            self._core = min(self._core, grid.nside)
+            places, sides = grid.base.pix2xyf(grid.numbers(holes)), (grid.nside, grid.nside)
+        else:
+            places = np.column_stack([*np.divmod(holes, grid.shape[1]), 0 * holes])
+            sides = grid.shape
+        corners = places.copy()  # row, column and face
+        last = np.maximum(np.array(sides) - self._core, 0)
+        corners[:, :2] = np.minimum(places[:, :2] // self._core * self._core, last)
+        self._corners, tiles = np.unique(corners, axis=0, return_inverse=True)
+        self.count, self._halo = len(self._corners), math.ceil((TILE - self._core) / 2)
+        self._within = (places - corners)[:, :2] + self._halo
+        self._members = np.split(np.argsort(tiles), np.cumsum(np.bincount(tiles)))
+
+    def pixels(self, numbers: np.ndarray) -> np.ndarray:
+        """[tiles, TILE, TILE], with -1 beyond the map."""
+        grid, (row, column, face) = self._grid, self._corners[numbers].T[..., None, None]
+        if isinstance(grid, Healpix):
+            x, y = np.indices((self._core, self._core))
+            cores = grid.base.xyf2pix(np.stack(np.broadcast_arrays(row + x, column + y, face), -1))
+            return grid.places(_with_halo(Healpix(grid.nside), cores, self._halo)[:, :TILE, :TILE])
+        y, x = np.indices((TILE, TILE)) - self._halo
+        y, x, (height, width) = y + row, x + column, grid.shape
+        return np.where((y >= 0) & (y < height) & (x >= 0) & (x < width), y * width + x, -1)
+
+    def holes_in(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Which of `holes` a tile answers for, and their rows and columns in it."""
+        which = self._members[number]
+        return which, self._within[which, 0], self._within[which, 1]
+
+
+def _with_halo(sphere: Healpix, tiles: np.ndarray, halo: int) -> np.ndarray:
+    for _ in range(2):
+        tiles = tiles.swapaxes(1, 2)
+        for _ in range(halo):
+            before = _step_beyond(sphere, tiles[:, 1], tiles[:, 0])
+            after = _step_beyond(sphere, tiles[:, -2], tiles[:, -1])
+            tiles = np.concatenate([before[:, None], tiles, after[:, None]], axis=1)
+    return tiles
 
 
 def _step_beyond(sphere: Healpix, previous: np.ndarray, current: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The paper's loss, equations 3 to 5."""
+"""The networks' losses."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ C1, C2 = 0.01, 0.03
 
 
 def mse_and_ssim(target: Any, predicted: Any) -> Any:
-    """Return 5 MSE + (1 - SSIM) of each standardised map, with one SSIM over the whole map.
+    """The paper's equations 3 to 5: 5 MSE + (1 - SSIM), with one SSIM over each standardised map.
 
     SSIM = (2 μ_t μ_p + C1) (2 σ_tp + C2) / ((μ_t² + μ_p² + C1) (σ_t² + σ_p² + C2))
     """
@@ -20,3 +20,13 @@ def mse_and_ssim(target: Any, predicted: Any) -> Any:
     luminance = (2 * target_mean * predicted_mean + C1) / (target_mean**2 + predicted_mean**2 + C1)
     structure = (2 * covariance + C2) / (ops.var(target, axes) + ops.var(predicted, axes) + C2)
     return MSE_WEIGHT * mse + SSIM_WEIGHT * (1 - luminance * structure)
+
+
+def log_error_ratio(target: Any, predicted: Any) -> Any:
+    """Ours, for foregrounds: ln of a tile's squared error over that of the exact fill.
+
+    `target` is [n, y, x, (truth, exact fill, whether the pixel counts)].
+    """
+    truth, guess, scored = ops.unstack(target, 3, axis=-1)
+    found, given = (ops.sum(scored * (x - truth) ** 2, axis=(1, 2)) for x in (predicted, guess))
+    return ops.log((found + 1e-12) / (given + 1e-12))

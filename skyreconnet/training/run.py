@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from resunet_cmb.common.geometry import Healpix, Lattice
+from resunet_cmb.common.geometry import Flat, Healpix, Lattice
 from resunet_cmb.common.learning.archive import save_archive
 from resunet_cmb.common.learning.devices import Devices
-from resunet_cmb.common.learning.run import train
+from resunet_cmb.common.learning.recipe import Recipe
+from resunet_cmb.common.learning.run import Learnt, train
 from skyreconnet.masks import named_mask, varied_mask
-from skyreconnet.network.designs import DESIGNS, require_trainable
+from skyreconnet.network.designs import DESIGNS, FOREGROUND, TILE, require_trainable
 from skyreconnet.network.storage import FillRecord, load_model, model_record
 from skyreconnet.observed import MIN_SEEN_PIXELS
 from skyreconnet.skies import MASKS
-from skyreconnet.training import feeds
+from skyreconnet.training import feeds, foregrounds
 from skyreconnet.training.presets import FillLesson, recipe_for
 from skyreconnet.training.scores import FillScores, HeldOut, score, simulated_cases
 
@@ -58,6 +59,8 @@ def train_and_score(
 
     Of several hosts, only the first saves and scores. The others return None.
     """
+    if preset == FOREGROUND:
+        return _train_foreground(folder, material, nside, resume, devices, changes)
     one_mask, seed = DESIGNS[preset].learns_one_mask, material.seed
     data = material.stored_maps()
     if data is None:
@@ -74,9 +77,11 @@ def train_and_score(
         material = replace(material, mask=material.mask or "circles")
     mask = material.seen(data.grid)
     recipe = recipe_for(preset, data, devices.replicas, **changes)
-    masks = ["varied"] * (not one_mask) + ([Path(material.mask).name] if material.mask else [])
-    about = {"training_skies": data.description, "training_masks": " and ".join(masks)}
-    settings = about | {
+    kinds = ["varied"] * (not one_mask) + ([Path(material.mask).name] if material.mask else [])
+    masks = " and ".join(kinds)
+    settings = {
+        "training_skies": data.description,
+        "training_masks": masks,
         "preset": preset,
         "map_shape": data.model_grid.shape,
         "mask_column": material.mask_column,
@@ -88,27 +93,70 @@ def train_and_score(
 
     from skyreconnet.network.architectures import build
 
-    record = FillRecord(
-        preset=preset,
-        seed=seed,
-        training=learnt.settings,
-        grid=data.model_grid,
-        architecture=recipe.architecture,
-        training_skies=about["training_skies"],
-        training_masks=about["training_masks"],
-        only_mask=mask if one_mask else None,
-        batch_size=recipe.batch_size,
-        steps_per_epoch=recipe.schedule.steps_per_epoch,
-        steps=learnt.steps,
-    )
+    only_mask = mask if one_mask else None
+    record = _record(preset, data.model_grid, recipe, learnt, data.description, masks, only_mask)
     model = build(preset, record.grid, recipe.architecture, learnt.weights)
     save_archive(model, record, folder / "model.keras")
     return replace(_score(model, record.grid, data, mask, material), history=learnt.history)
 
 
+def _train_foreground(
+    folder: Path,
+    material: Material,
+    nside: int | None,
+    resume: bool,
+    devices: Devices,
+    changes: dict[str, Any],
+) -> FillScores | None:
+    if material.data_paths or material.mask or nside:
+        raise ValueError(
+            "The foreground network learns from its own maps and masks, for any Nside. Leave out "
+            '`data`, `mask` and `nside`, or use `preset="fast"`.'
+        )
+    recipe, seed = foregrounds.RECIPE.changed(**changes), material.seed
+    lesson = foregrounds.ForegroundLesson(recipe, seed)
+    settings = {"preset": FOREGROUND, "maps": lesson.spheres}
+    learnt = train(lesson, folder, seed=seed, settings=settings, resume=resume, devices=devices)
+    if not devices.is_chief:
+        return None
+    about = foregrounds.DESCRIPTION, "scattered discs"
+    record = _record(FOREGROUND, Flat((TILE, TILE)), recipe, learnt, *about, None)
+    model = lesson.build()
+    model.set_weights(learnt.weights)
+    save_archive(model, record, folder / "model.keras")
+    return replace(score_saved(folder / "model.keras", material), history=learnt.history)
+
+
+def _record(
+    preset: str,
+    grid: Lattice,
+    recipe: Recipe,
+    learnt: Learnt,
+    skies: str,
+    masks: str,
+    only_mask: np.ndarray | None,
+) -> FillRecord:
+    return FillRecord(
+        preset=preset,
+        seed=learnt.settings["seed"],
+        training=learnt.settings,
+        grid=grid,
+        architecture=recipe.architecture,
+        training_skies=skies,
+        training_masks=masks,
+        only_mask=only_mask,
+        batch_size=recipe.batch_size,
+        steps_per_epoch=recipe.schedule.steps_per_epoch,
+        steps=learnt.steps,
+    )
+
+
 def score_saved(path: Path | None, material: Material) -> FillScores:
     """Score a saved model, or the shipped one."""
     record, data = model_record(path), material.stored_maps()
+    if record.preset == FOREGROUND:
+        grid = data.grid if data else foregrounds.SPHERE
+        return _score(load_model(path), grid, data, material.seen(grid), material, foreground=True)
     if data.grid != record.grid if data else not isinstance(record.grid, Healpix):
         raise ValueError(f"To score this model, give `data` with maps of {record.grid}.")
     mask = record.only_mask if material.mask is None else material.seen(record.grid)
@@ -121,10 +169,13 @@ def _score(
     data: feeds.TrainingData | None,
     mask: np.ndarray | None,
     material: Material,
+    foreground: bool = False,
 ) -> FillScores:
     count, seed = material.test_maps, material.seed
     cases: Iterator[HeldOut]
-    if data is None or data.test is None:
+    if data is None and foreground:
+        cases = foregrounds.held_out_cases(mask, count, seed)
+    elif data is None or data.test is None:
         assert isinstance(grid, Healpix)
         seen = named_mask("circles", grid, seed) if mask is None else mask
         cases = simulated_cases(grid, seen, count, seed)
@@ -135,4 +186,4 @@ def _score(
             (values.ravel(), varied_mask(grid, rng) if mask is None else mask, None)
             for values in data.test[:count]
         )
-    return score(model, grid, cases, count, seed)
+    return score(model, grid, cases, count, seed, logarithm=foreground)

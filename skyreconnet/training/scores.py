@@ -56,7 +56,9 @@ def simulated_cases(sphere: Healpix, seen: np.ndarray, count: int, seed: int) ->
         yield sky, seen, {"cl": cl, "beam": beam, "noise": noise}
 
 
-def score(model: Any, grid: Lattice, cases: Iterable[HeldOut], count: int, seed: int) -> FillScores:
+def score(
+    model: Any, grid: Lattice, cases: Iterable[HeldOut], count: int, seed: int, *, logarithm: bool
+) -> FillScores:
     """Fill each case in every way. Unless told the truth, a fill knows only the seen pixels."""
     errors, spectra = defaultdict(list), defaultdict(list)
     example: dict[str, np.ndarray] = {}
@@ -66,10 +68,9 @@ def score(model: Any, grid: Lattice, cases: Iterable[HeldOut], count: int, seed:
     ):
         masked = np.where(seen, truth, np.nan).reshape(grid.shape)
         fills = {"zeros": truth * seen, "diffusive": DiffusiveFill(grid, seen)(truth)}
-        for name, options in (("network", {"model": model}), ("exact", {})):
-            fill = inpaint(
-                masked, seed=seed * 2**32 + index, tolerance=3e-4, logarithm=False, **options
-            )
+        for name, network in (("network", model), ("exact", None)):
+            how: dict[str, Any] = {"model": network, "check": False, "logarithm": logarithm}
+            fill = inpaint(masked, method=name, seed=seed * 2**32 + index, tolerance=3e-4, **how)
             fills[name], fills[f"{name} sample"] = fill.mean.ravel(), fill.samples[0].ravel()
         if known is not None:
             fills[BEST] = inpaint(masked, samples=0, tolerance=1e-3, **known).mean

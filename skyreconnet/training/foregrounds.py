@@ -1,0 +1,103 @@
+"""The foreground network's lesson: exact fills of simulated filaments, and what each got wrong."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from resunet_cmb.common.geometry import Flat, Healpix, Lattice
+from resunet_cmb.common.learning.recipe import Batch, Recipe, Schedule
+from skyreconnet.filaments import filamentary_map
+from skyreconnet.inpainting import inpaint
+from skyreconnet.masks import scattered_holes
+from skyreconnet.network.designs import TILE
+from skyreconnet.network.strips import tile_pixels
+from skyreconnet.skies import ORDER, TEST, TRAINING, VALIDATION
+from skyreconnet.training.scores import HeldOut
+
+if TYPE_CHECKING:
+    import keras
+
+RECIPE = Recipe(
+    {"width": 32, "kernel_size": 3, "levels": 2},
+    batch_size=8,
+    learning_rate=3e-3,
+    schedule=Schedule(30, 400, plateau_patience=30, stop_patience=30, anneal=True),
+    adam={"global_clipnorm": 1.0},
+)
+SPHERE, IMAGE = Healpix(64), Flat((128, 128))
+DESCRIPTION = f"simulated filamentary foregrounds, on spheres of {SPHERE} and on images"
+
+_TILES_A_SPHERE, _MOST_SPHERES = 400, 200  # shown in a run
+_VALIDATION_BATCHES = 32
+_MARGIN = 8  # pixels at a tile's rim that the loss leaves out
+
+
+@dataclass(frozen=True)
+class ForegroundLesson:
+    recipe: Recipe
+    seed: int
+
+    def build(self) -> "keras.Model":
+        from skyreconnet.network.architectures import build_foreground
+
+        return build_foreground(**self.recipe.architecture)
+
+    def loss(self) -> Any:
+        from skyreconnet.training.loss import log_error_ratio
+
+        return log_error_ratio
+
+    def feed(self, first_step: int) -> Iterator[Batch]:
+        return (self._batch(TRAINING, self.spheres, step) for step in count(first_step))
+
+    def validation(self) -> list[Batch]:
+        spheres = 1 + self.spheres // 20
+        return [self._batch(VALIDATION, spheres, step) for step in range(_VALIDATION_BATCHES)]
+
+    @property
+    def spheres(self) -> int:
+        """How many it learns from, beside as many pixels of images."""
+        schedule = self.recipe.schedule
+        shown = schedule.epochs * schedule.steps_per_epoch * self.recipe.batch_size
+        return min(1 + shown // _TILES_A_SPHERE, _MOST_SPHERES)
+
+    def _batch(self, stream: int, spheres: int, step: int) -> Batch:
+        rng = np.random.default_rng([self.seed, ORDER, stream, step])
+        tiles = []
+        for _ in range(self.recipe.batch_size):
+            grid: Lattice = SPHERE if rng.random() < 0.5 else IMAGE
+            maps = spheres * (SPHERE.size // grid.size)
+            planes = rng.choice(_solved(grid, self.seed, stream, int(rng.integers(maps))))
+            y, x = rng.integers(np.array(planes.shape[:2]) - TILE + 1)
+            tile = np.rot90(planes[y : y + TILE, x : x + TILE], rng.integers(4))
+            tiles.append(tile[:: rng.choice([-1, 1])])
+        truth, guess, seen = np.moveaxis(tiles, -1, 0)
+        scored = np.pad(np.ones((TILE - 2 * _MARGIN,) * 2, np.float32), _MARGIN) * (1 - seen)
+        return (guess, seen), np.stack([truth, guess, scored], axis=-1)
+
+
+def held_out_cases(mask: np.ndarray | None, count: int, seed: int) -> Iterator[HeldOut]:
+    for index in range(count):
+        sky, seen = _masked(SPHERE, seed, TEST, index)
+        yield sky, seen if mask is None else mask, None
+
+
+def _masked(grid: Lattice, seed: int, stream: int, index: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, grid.size, index)))
+    return filamentary_map(grid, rng), scattered_holes(grid, rng)
+
+
+@cache
+def _solved(grid: Lattice, seed: int, stream: int, index: int) -> np.ndarray:
+    """The logarithms of a map and of its exact fill, and its mask: [strips, y, x, 3]."""
+    sky, seen = _masked(grid, seed, stream, index)
+    logs = np.log(sky).reshape(grid.shape)
+    with warnings.catch_warnings(action="ignore"):
+        guess = inpaint(logs, seen.reshape(grid.shape), samples=0, dipole="free", logarithm=False)
+    planes = np.stack([logs.ravel(), guess.mean.ravel(), seen], axis=-1, dtype=np.float32)
+    return planes[tile_pixels(grid, _MARGIN if isinstance(grid, Healpix) else 0)]
