@@ -17,10 +17,10 @@ from resunet_cmb.common.outputs import claim, run_folder
 
 SHIPPED = Path("shipped")
 PRESET_CHANGES = {
-    "width": "the U-Net's first filters (fast: 4, or 16 with --data; paper: 16; foreground: 32)",
+    "width": "the U-Net's first filters (fast: 4, or 16 with --data; paper and foreground: 16)",
     "kernel_size": "side of the convolutions (default 3)",
     "batch_size": "maps a step (fast: 1 to 8; paper: 25; foreground: 8)",
-    "epochs": "most epochs (fast: 10; paper: 10,000; foreground: 30)",
+    "epochs": "most epochs (fast: 10; paper: 10,000; foreground: 20)",
     "steps_per_epoch": "steps between validations",
 }
 

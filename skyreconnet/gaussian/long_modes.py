@@ -11,7 +11,7 @@ from skyreconnet.gaussian.sky_spectrum import PseudoSpectra
 
 DIPOLES = ("auto", "free", "removed")
 
-_LEFT_OVER = 1e-4  # C_0 and C_1 of a map that has had them removed, over its mean C_2 to C_5
+_LEFT_OVER = 1e-6  # C_0 and C_1 of a map that has had them removed, over its mean C_2 to C_5
 _CHANCE = 1e-3  # that a map with neither is taken to have them, if its spectrum is known
 _FEWEST_MODES = 5  # to draw a band's power from, below which its mean would be far too large
 _TREND_REACH = 6  # the ℓ up to which a fitted trend takes power, times the root of the seen share

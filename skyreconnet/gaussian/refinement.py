@@ -12,6 +12,8 @@ from skyreconnet.gaussian.sky_spectrum import PseudoSpectra, limit_correlation
 
 _DOUBTFUL_MODES = 16
 _TOLERANCE = 1e-2
+_B = 2
+_B_STRIDE = 1.4  # each band of B is partly E and finer B, so a plain step falls short
 
 
 def refined(
@@ -49,10 +51,26 @@ def refined(
     # The drawn sky's own cosmic variance is known, and is taken out.
     luck = 1 + band_means(transform.spectra(alm) - signal.spectra, 1 / autos)
     changes = np.log(found / expected * luck + 1e-30)
-    # A band of few modes moves only if the change is large.
     doubt = _DOUBTFUL_MODES / (pseudo.seen_share * bands.totals)
-    changes = changes**3 / (changes**2 + doubt**2)
-    for field, change in zip(fields, changes, strict=True):
+    for field, change, auto in zip(fields, changes, autos, strict=True):
+        if field == _B:
+            change[:] = _towards_white(np.log(bands.mean(auto)), _B_STRIDE * change, doubt)
+        else:
+            change[:] = _if_evident(change, doubt)
         totals[field, field] *= np.exp(bands.interpolate(change))
     evident = abs(changes) - doubt**0.5
     return limit_correlation(totals), float(evident.max())
+
+
+def _if_evident(change: np.ndarray, doubt: np.ndarray) -> np.ndarray:
+    """A band of few modes moves only if the change is large."""
+    return change**3 / (change**2 + doubt**2)
+
+
+def _towards_white(log_power: np.ndarray, change: np.ndarray, doubt: np.ndarray) -> np.ndarray:
+    """The longest B hides behind E. Unless it shows, no band is louder than the next finer one."""
+    new = log_power + change
+    for band in reversed(range(len(new) - 1)):
+        base = min(log_power[band], new[band + 1])
+        new[band] = base + _if_evident(new[band] - base, doubt[band])
+    return new - log_power

@@ -20,7 +20,7 @@ _CLIFF_WIDTH, _CLIFF_FALL = 1.15, 100  # it ends where ℓ grows, and C_ℓ fall
 _BAND_EDGE_SHARE = 20  # the last 1/20 of the multipoles count as the highest
 _MOST_GUARD = 0.3  # of the fainter spectrum there, so that B keeps most of its weight
 _SIGNIFICANT_GAIN = 12.5  # in log-likelihood: five deviations
-_MOST_ROUNDS, _ROUNDS_FOR_B = 8, 3  # of refinement
+_MOST_ROUNDS, _ROUNDS_FOR_B, _ROUNDS_IF_ALIASED = 8, 3, 5  # of refinement
 _SETTLED = 0.5  # the change in ln C_ℓ below which a round is the last
 _ALIASED = 1.5  # the finest modes' power over the faintest BB, beyond which they are not white
 _CHECKED_BANDS = (1 / 8, 1 / 2, 1, 2)  # their edges over Nside
@@ -58,7 +58,8 @@ class SkyEvidence:
                 self.pseudo, self.maps, self.seen, model, fields, effort, round_
             )
             model = self._holding(totals)
-            if change < _SETTLED and (len(totals) == 1 or round_ + 1 >= _ROUNDS_FOR_B):
+            fewest = _ROUNDS_IF_ALIASED if getattr(model.signal, "aliased", 0) else _ROUNDS_FOR_B
+            if change < _SETTLED and (len(totals) == 1 or round_ + 1 >= fewest):
                 break
         return model
 

@@ -1,5 +1,6 @@
 """The exact fill of a foreground's logarithm, corrected by a network that has seen filaments."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -8,7 +9,9 @@ from scipy.ndimage import distance_transform_edt
 
 from resunet_cmb.common.skymap import SkyMap
 from skyreconnet.methods.interface import Method, Seeds
+from skyreconnet.network.designs import CHANNELS, TILE
 from skyreconnet.network.strips import TileCover
+from skyreconnet.network.whitened import WhitenedTile
 from skyreconnet.observed import lattice
 
 _TILES_AT_ONCE = 16
@@ -17,7 +20,7 @@ _TILES_AT_ONCE = 16
 class Corrected(Method):
     """Samples keep the exact fill's scatter, about the network's mean.
 
-    `network` takes tiles of the filled logarithm and of the mask, and returns the former, improved.
+    `network` takes the channels and masks of some `WhitenedTile`s, and returns their changes.
     """
 
     name = "network"
@@ -40,19 +43,25 @@ class Corrected(Method):
     @cached_property
     def _correction(self) -> np.ndarray:
         seen, holes = self._sky.seen[0], np.flatnonzero(self.filled[0])
-        values = self._sky.values[0, 0].astype(np.float32)
+        values = self._sky.values[0, 0].copy()
         values[holes] = self.uncorrected
-        cover, correction = TileCover(lattice(self._sky), holes), np.empty(len(holes))
-        for first in range(0, cover.count, _TILES_AT_ONCE):
-            # The last batch is made up with copies, so that there is one shape to compile.
-            numbers = np.arange(first, first + _TILES_AT_ONCE).clip(max=cover.count - 1)
-            pixels = cover.pixels(numbers)
-            known = (pixels >= 0) & (seen[pixels] | self.filled[0][pixels])
-            tiles = np.array(list(map(_continued, values[pixels], known)))
-            changes = self._network([tiles, (known & seen[pixels]).astype(np.float32)]) - tiles
-            for number, change in zip(numbers, np.asarray(changes), strict=True):
+        cover, correction = TileCover(lattice(self._sky), holes), np.zeros(len(holes))
+        channels = np.zeros((_TILES_AT_ONCE, TILE, TILE, CHANNELS), np.float32)
+        masks = np.zeros(channels.shape[:3], np.float32)  # one shape of batch is compiled once
+        for numbers in np.array_split(range(cover.count), math.ceil(cover.count / _TILES_AT_ONCE)):
+            tiles = []
+            for number, pixels in zip(numbers, cover.pixels(numbers), strict=True):
+                known = (pixels >= 0) & (seen[pixels] | self.filled[0][pixels])
+                is_seen = known & seen[pixels]
+                tile = WhitenedTile(_continued(values[pixels], known), is_seen)
+                if tile.free.any():
+                    channels[len(tiles)], masks[len(tiles)] = tile.channels(), is_seen
+                    tiles.append((number, tile))
+            for (number, tile), answer in zip(
+                tiles, self._network([channels, masks]), strict=False
+            ):
                 which, rows, columns = cover.holes_in(number)
-                correction[which] = change[rows, columns]
+                correction[which] = tile.correction(answer)[rows, columns]
         return correction
 
 

@@ -1,4 +1,4 @@
-"""The networks. Each takes [sky, mask], both [n, *map shape], and returns the filled sky."""
+"""The networks. Each takes [sky, mask], and all but the last return the filled sky, [n, *shape]."""
 
 from typing import Any
 
@@ -6,8 +6,7 @@ import keras
 
 from resunet_cmb.common.geometry import Healpix, Lattice
 from skyreconnet.network import layers
-from skyreconnet.network.contrast import Contrast, Correct
-from skyreconnet.network.designs import DESIGNS, PAPER_WIDTH, TILE, require_trainable
+from skyreconnet.network.designs import CHANNELS, DESIGNS, PAPER_WIDTH, TILE, require_trainable
 from skyreconnet.network.filter_steps import FilterSteps
 from skyreconnet.network.unet import UNet
 
@@ -58,16 +57,13 @@ def build_fast(
 
 
 def build_foreground(width: int, levels: int, kernel_size: int = 3) -> keras.Model:
-    """Return the foreground network, untrained.
-
-    Its `sky` is a tile of a map's logarithm, whose holes already hold the exact fill.
-    """
-    inputs = _inputs((TILE, TILE), width)
-    channels, unit = Contrast(name="contrast")(*inputs)
-    correction = UNet("unet1", width, levels, kernel_size)(channels)
-    return keras.Model(
-        inputs, Correct(name="correct")(*inputs, correction, unit), name="foreground"
-    )
+    """Return the foreground network, untrained: one U-Net, from a `WhitenedTile` to its change."""
+    _, mask = _inputs((TILE, TILE), width)
+    sky = keras.Input((TILE, TILE, CHANNELS), name="sky")
+    channels = keras.layers.Concatenate()([sky, keras.layers.Reshape((TILE, TILE, 1))(mask)])
+    change = UNet("unet1", width, levels, kernel_size)(channels)
+    change = keras.layers.Reshape((TILE, TILE), dtype="float32")(change)
+    return keras.Model([sky, mask], change, name="foreground")
 
 
 def build(

@@ -16,6 +16,7 @@ from skyreconnet.inpainting import inpaint
 from skyreconnet.masks import scattered_holes
 from skyreconnet.network.designs import TILE
 from skyreconnet.network.strips import tile_pixels
+from skyreconnet.network.whitened import WhitenedTile
 from skyreconnet.skies import ORDER, TEST, TRAINING, VALIDATION
 from skyreconnet.training.scores import HeldOut
 
@@ -23,18 +24,21 @@ if TYPE_CHECKING:
     import keras
 
 RECIPE = Recipe(
-    {"width": 32, "kernel_size": 3, "levels": 2},
+    {"width": 16, "kernel_size": 3, "levels": 2},
     batch_size=8,
     learning_rate=3e-3,
-    schedule=Schedule(30, 400, plateau_patience=30, stop_patience=30, anneal=True),
+    schedule=Schedule(20, 400, plateau_patience=20, stop_patience=20, anneal=True),
     adam={"global_clipnorm": 1.0},
 )
 SPHERE, IMAGE = Healpix(64), Flat((128, 128))
 DESCRIPTION = f"simulated filamentary foregrounds, on spheres of {SPHERE} and on images"
 
 _TILES_A_SPHERE, _MOST_SPHERES = 400, 200  # shown in a run
-_VALIDATION_BATCHES = 32
-_MARGIN = 8  # pixels at a tile's rim that the loss leaves out
+_VALIDATION_BATCHES = 24
+_MARGIN = 10  # pixels at a tile's rim that the loss leaves out
+_SCORED = 96  # hidden pixels of a tile
+_CORE = np.pad(np.ones((TILE - 2 * _MARGIN,) * 2, bool), _MARGIN)
+_HALO = 8  # pixels of true neighbours about a sphere's strips
 
 
 @dataclass(frozen=True)
@@ -68,17 +72,21 @@ class ForegroundLesson:
 
     def _batch(self, stream: int, spheres: int, step: int) -> Batch:
         rng = np.random.default_rng([self.seed, ORDER, stream, step])
-        tiles = []
-        for _ in range(self.recipe.batch_size):
+        examples: list[tuple[np.ndarray, ...]] = []
+        while len(examples) < self.recipe.batch_size:
             grid: Lattice = SPHERE if rng.random() < 0.5 else IMAGE
             maps = spheres * (SPHERE.size // grid.size)
             planes = rng.choice(_solved(grid, self.seed, stream, int(rng.integers(maps))))
             y, x = rng.integers(np.array(planes.shape[:2]) - TILE + 1)
-            tile = np.rot90(planes[y : y + TILE, x : x + TILE], rng.integers(4))
-            tiles.append(tile[:: rng.choice([-1, 1])])
-        truth, guess, seen = np.moveaxis(tiles, -1, 0)
-        scored = np.pad(np.ones((TILE - 2 * _MARGIN,) * 2, np.float32), _MARGIN) * (1 - seen)
-        return (guess, seen), np.stack([truth, guess, scored], axis=-1)
+            turned = np.rot90(planes[y : y + TILE, x : x + TILE], rng.integers(4))
+            truth, guess, seen = np.moveaxis(turned[:: rng.choice([-1, 1])], -1, 0)
+            tile = WhitenedTile(guess, seen > 0)
+            if len(scored := np.flatnonzero(_CORE[tile.free])) >= _SCORED:
+                places = rng.choice(scored, _SCORED, replace=False)
+                target = [(truth - guess)[tile.free][places, None], tile.responses(places)]
+                examples.append((tile.channels(), seen, np.hstack(target, dtype=np.float32)))
+        channels, masks, targets = map(np.array, zip(*examples, strict=True))
+        return (channels, masks), targets
 
 
 def held_out_cases(mask: np.ndarray | None, count: int, seed: int) -> Iterator[HeldOut]:
@@ -100,4 +108,4 @@ def _solved(grid: Lattice, seed: int, stream: int, index: int) -> np.ndarray:
     with warnings.catch_warnings(action="ignore"):
         guess = inpaint(logs, seen.reshape(grid.shape), samples=0, dipole="free", logarithm=False)
     planes = np.stack([logs.ravel(), guess.mean.ravel(), seen], axis=-1, dtype=np.float32)
-    return planes[tile_pixels(grid, _MARGIN if isinstance(grid, Healpix) else 0)]
+    return planes[tile_pixels(grid, _HALO if isinstance(grid, Healpix) else 0)]

@@ -25,8 +25,9 @@ def mse_and_ssim(target: Any, predicted: Any) -> Any:
 def log_error_ratio(target: Any, predicted: Any) -> Any:
     """Ours, for foregrounds: ln of a tile's squared error over that of the exact fill.
 
-    `target` is [n, y, x, (truth, exact fill, whether the pixel counts)].
+    `target` is [n, pixel, 1 + TILE²]: that fill's error, and its response to what is `predicted`.
     """
-    truth, guess, scored = ops.unstack(target, 3, axis=-1)
-    found, given = (ops.sum(scored * (x - truth) ** 2, axis=(1, 2)) for x in (predicted, guess))
+    errors, responses = target[..., 0], target[..., 1:]
+    changes = ops.einsum("npq,nq->np", responses, ops.reshape(predicted, (-1, responses.shape[-1])))
+    found, given = (ops.sum(x**2, axis=1) for x in (errors - changes, errors))
     return ops.log((found + 1e-12) / (given + 1e-12))

@@ -91,7 +91,7 @@ def test_the_paper_preset_is_the_papers_schedule():
         ("--nside 512", "Nside 8 to 128"),
         ("--preset paper --nside 8", "Nside 16 to"),
         ("--nside 8 --mask missing.fits", "no file missing.fits"),
-        ("--mixed-precision", "--preset paper"),
+        ("--mixed-precision", "needs float32"),
         ("--nside 8 --width 3", "must be even"),
     ],
 )

@@ -52,8 +52,8 @@ def train(
     recipe = lesson.recipe
     if devices.mixed_precision and recipe.has_physics:
         raise ValueError(
-            "This network subtracts nearly equal maps, which needs float32. `mixed_precision` is "
-            'for `preset="paper"` only.'
+            "This network subtracts nearly equal maps, which needs float32. Leave out "
+            "`mixed_precision`."
         )
     devices.require_divisible(recipe.batch_size)
     settings = settings | recipe.settings()
