@@ -111,7 +111,11 @@ def add_long_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("long runs and many devices").add_argument
     add("--resume", action="store_true", help="continue the killed run in --out")
     add("--devices", type=positive_int, default=1, help="GPUs, or parts of the CPU, on each host")
-    add("--mixed-precision", action="store_true", help="bfloat16 convolutions (not for the guided or fast network)")
+    add(
+        "--mixed-precision",
+        action="store_true",
+        help="bfloat16 convolutions (not for the guided or fast network)",
+    )
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens, for several hosts")
     add("--processes", type=positive_int, default=1, help="how many hosts take part")
     add("--process-id", type=natural, default=0, help="this host's number, from 0")

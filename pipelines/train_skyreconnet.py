@@ -20,7 +20,7 @@ PRESET_CHANGES = {
     "width": "the U-Net's first filters (fast: 4, or 16 with --data; paper and foreground: 16)",
     "kernel_size": "side of the convolutions (default 3)",
     "batch_size": "maps a step (fast: 1 to 8; paper: 25; foreground: 8)",
-    "epochs": "most epochs (fast: 10; paper: 10,000; foreground: 20)",
+    "epochs": "most epochs (fast: 10; paper: 10,000; foreground: 15)",
     "steps_per_epoch": "steps between validations",
 }
 

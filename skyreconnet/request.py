@@ -19,6 +19,7 @@ from skyreconnet.methods.diffusion import Diffusion
 from skyreconnet.methods.hole_by_hole import HoleByHole
 from skyreconnet.methods.interface import Method
 from skyreconnet.methods.logarithm import Logarithm, is_nearer_gaussian_as_logarithm
+from skyreconnet.methods.not_negative import NotNegative
 from skyreconnet.methods.whole_map import ByNetwork, Exact, is_whole_sphere
 from skyreconnet.network.designs import FOREGROUND
 from skyreconnet.network.fill import NetworkFill, opened, record_of
@@ -51,6 +52,7 @@ class Request:
     tolerance: float
     max_iterations: int
     progress: bool
+    keeps_sign: bool = False  # whether a map with no negative value must get none
 
     def settled(self, sky: SkyMap) -> "Request":
         """Decide whether this map is a foreground, which is filled by its logarithm."""
@@ -66,19 +68,20 @@ class Request:
             and len(sky.components) == 1
             and not self._states_a_model(sky)
         )
-        if preset == FOREGROUND and (self.logarithm is False or not can_be_log):
-            raise ValueError(
-                "The foreground network fills a map's logarithm, and takes no spectrum or noise."
-            )
-        logarithm = preset == FOREGROUND or self.logarithm
-        if logarithm and not can_be_log:
+        if preset == FOREGROUND and self.logarithm is False:
+            raise ValueError("The foreground network works on a map's logarithm alone.")
+        if (self.logarithm or preset == FOREGROUND) and not can_be_log:
             raise ValueError(
                 "`logarithm` is for the exact fill or the foreground network, and for one map with "
                 "no spectrum or noise."
             )
-        if logarithm is None and can_be_log and (logarithm := is_nearer_gaussian_as_logarithm(sky)):
+        if self.logarithm is not None or not can_be_log:
+            return self
+        if preset != FOREGROUND:
+            if not is_nearer_gaussian_as_logarithm(sky):
+                return replace(self, keeps_sign=True)
             note("The map is far from Gaussian, as a foreground is. Filled its logarithm.")
-        return replace(self, logarithm=bool(logarithm))
+        return replace(self, logarithm=True)
 
     @property
     def network_sees_whole_map(self) -> bool:
@@ -112,7 +115,10 @@ class Request:
             return Diffusion(sky, self._to_fill(sky))
         if self.logarithm:
             return Logarithm(sky, replace(self, dipole="free")._of_logarithm)
-        return self._checked_network(sky) if self.method == "network" else self._exact(sky)
+        way = self._checked_network(sky) if self.method == "network" else self._exact(sky)
+        if self.keeps_sign and (least := sky.values[0].min(where=sky.seen, initial=np.inf)) >= 0:
+            return NotNegative(way, least)
+        return way
 
     def _of_logarithm(self, sky: SkyMap) -> Method:
         exact = self._exact(sky)

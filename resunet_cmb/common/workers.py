@@ -1,5 +1,6 @@
 """Spreading independent jobs over threads, processes or MPI ranks, in order and in flat memory."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -58,6 +59,13 @@ def ordered_map(
             yield running.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+        _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what each thread has freed, where no other thread's large arrays can use it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _mpi_pool() -> Executor:

@@ -15,7 +15,8 @@ from skyreconnet.gaussian.sky_spectrum import PseudoSpectra, less_white
 from skyreconnet.gaussian.white_noise import excess_variance
 
 _LEAST_GUARD = 1e-5  # of the map's variance
-_CLIFF_GUARD = 0.01  # of the power just before the spectrum ends
+_CLIFF_GUARD, _EDGE_GUARD = 0.002, 0.01  # of the power just before the spectrum, or the band, ends
+_NOISE_ENOUGH = 0.05  # of a cliff's guard, with which a map needs none
 _CLIFF_WIDTH, _CLIFF_FALL = 1.15, 100  # it ends where ℓ grows, and C_ℓ falls, by these factors
 _BAND_EDGE_SHARE = 20  # the last 1/20 of the multipoles count as the highest
 _MOST_GUARD = 0.3  # of the fainter spectrum there, so that B keeps most of its weight
@@ -108,7 +109,7 @@ class SkyEvidence:
                 )
             excess[group] = found
             if not stated.any():
-                guard[group] = max(_guard(sphere, np.diagonal(spectra).T[group]) - found, 0)
+                guard[group] = _guard(sphere, np.diagonal(spectra).T[group], found)
         if aliased:
             signal = replace(signal, aliased=aliased, grain=self._grain)
         if holds_noise:
@@ -121,14 +122,15 @@ class SkyEvidence:
         return Grain(self.sphere)
 
 
-def _guard(sphere: Healpix, autos: np.ndarray) -> float:
-    """The least noise for the solve to assume. No local preconditioner follows a spectrum's end."""
+def _guard(sphere: Healpix, autos: np.ndarray, noise: float) -> float:
+    """What the solve must add to the noise. No local preconditioner follows a spectrum's end."""
     at_edge = autos[:, -1 - sphere.lmax // _BAND_EDGE_SHARE :].mean(axis=1)
     loudest, ell = autos.max(axis=0), np.arange(autos.shape[1])
     beyond = np.maximum.accumulate(loudest[::-1])[::-1]
     further = beyond[np.minimum(np.ceil(_CLIFF_WIDTH * ell).astype(int), sphere.lmax)]
     guard = _CLIFF_GUARD * loudest.max(where=loudest > _CLIFF_FALL * further, initial=0)
-    edge_guard = _CLIFF_GUARD * at_edge.max()
+    guard *= noise * sphere.pixel_area < _NOISE_ENOUGH * guard
+    edge_guard = _EDGE_GUARD * at_edge.max()
     if at_edge.min() > 0:
         edge_guard = min(edge_guard, _MOST_GUARD * at_edge.min())
-    return max(max(guard, edge_guard) / sphere.pixel_area, _LEAST_GUARD)
+    return max(max(guard, edge_guard) / sphere.pixel_area - noise, _LEAST_GUARD - noise, 0)

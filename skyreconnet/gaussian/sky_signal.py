@@ -71,8 +71,8 @@ class SkySignal:
         matrix = np.empty((count, size, 2, size, 2))
         matrix[:, :, 0, :, 0], matrix[:, :, 0, :, 1] = total.real, -difference.imag
         matrix[:, :, 1, :, 0], matrix[:, :, 1, :, 1] = total.imag, difference.real
-        matrix = matrix.reshape(count, 2 * size, 2 * size)
-        return matrix + self.aliased * self.grain.between(pixels) if self.grain else matrix
+        square = matrix.reshape(count, 2 * size, 2 * size)
+        return square + self.aliased * self.grain.between(pixels) if self.grain else square
 
     @property
     def _theta(self) -> np.ndarray:

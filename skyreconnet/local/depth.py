@@ -7,11 +7,13 @@ from scipy import ndimage
 
 from resunet_cmb.common.geometry import ARCMIN, WcsImage
 from resunet_cmb.common.skymap import SkyMap
-from skyreconnet.local.holes import Box, window_of
+from skyreconnet.local.holes import Box, continued, window_of
 from skyreconnet.observed import POLARIZATION_VARIANCE
 
 _SMOOTHINGS = (71, 37, 19)  # pixels on a side
 _ENOUGH = 0.3  # of a square that must be known, or else the next wider one is used
+_UNEVEN = 4.0  # the range of the noise in a window, beyond which it may have a step
+_FEW_PIXELS, _OVER_GEOMETRIC = 5, 1.3  # even noise in such squares has a mean below this factor
 _LEAST_SHARE = 0.1  # of the finest structure, that is noise even if the signal could explain it
 
 
@@ -43,7 +45,7 @@ class Depth:
         if sky.ivar is not None:
             ivar = cut(sky.ivar).astype(float)
             stated = np.divide(1, ivar, out=np.zeros_like(ivar), where=ivar > 0)
-            return stated if stated.all() else np.where(ivar > 0, stated, _spread(stated, ivar > 0))
+            return np.array(list(map(continued, stated, ivar > 0)))
         if self.noise is not None:
             middle = (
                 np.clip((s.start + s.stop) / 2, 0, n) for s, n in zip(box, image.shape, strict=True)
@@ -55,7 +57,7 @@ class Depth:
         whole = ndimage.minimum_filter(seen, (1, 3, 3), mode="constant")
         power = _finest(cut(sky.values[0])) ** 2
         power[1:] = power[1:].sum(axis=0) / 2
-        found = _spread(power * whole, whole)
+        found = np.array(list(map(_local_level, power * whole, whole)))
         return np.maximum(found - np.reshape(signal, (-1, 1, 1)), _LEAST_SHARE * found)
 
 
@@ -66,10 +68,25 @@ def _finest(maps: np.ndarray) -> np.ndarray:
     return maps
 
 
+def _local_level(power: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """A plain mean would carry the noise of a shallow part far into a deep one."""
+    level = _spread(power, known).clip(0)
+    if not level.max() > _UNEVEN * level.min():
+        return level
+    total, share = _sums(power, known, _FEW_PIXELS)
+    usable = known & (total > 0)
+    logs = np.log(total / share.clip(1e-3), out=np.zeros_like(total), where=usable)
+    return np.minimum(level, _OVER_GEOMETRIC * np.exp(_spread(logs, usable)))
+
+
 def _spread(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """The mean of the known values about each pixel. The others must be 0."""
-    mean = values.sum((1, 2), keepdims=True) / known.sum((1, 2), keepdims=True).clip(1)
+    """The mean of the known values about each pixel, [y, x]. The others must be 0."""
+    mean = np.full(values.shape, values.sum() / max(known.sum(), 1))
     for side in _SMOOTHINGS:
-        total, share = ndimage.uniform_filter([values, known], (1, 1, side, side), mode="constant")
-        mean = np.where(share > _ENOUGH, total.clip(0) / share.clip(_ENOUGH), mean)
+        total, share = _sums(values, known, side)
+        np.divide(total, share, out=mean, where=share > _ENOUGH)
     return mean
+
+
+def _sums(values: np.ndarray, known: np.ndarray, side: int) -> list[np.ndarray]:
+    return [ndimage.uniform_filter(x, side, float, "constant") for x in (values, known)]

@@ -91,6 +91,14 @@ def window_of(maps: np.ndarray, box: Box) -> np.ndarray:
     return np.pad(maps[..., y, x], [(0, 0)] * (maps.ndim - 2) + beyond)
 
 
+def continued(image: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Give each pixel of [y, x] the value of the nearest known one."""
+    if known.all():
+        return image
+    nearest = ndimage.distance_transform_edt(~known, return_distances=False, return_indices=True)
+    return image[tuple(nearest)]
+
+
 def binned(maps: Any, level: int, combine: Any) -> np.ndarray:
     """Combine the pixels of each square whose side is 2 to the `level`."""
     *leading, ny, nx = maps.shape

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
-from scipy.ndimage import distance_transform_edt
 
+from resunet_cmb.common.geometry import Lattice
 from resunet_cmb.common.skymap import SkyMap
+from skyreconnet.local.holes import continued
 from skyreconnet.methods.interface import Method, Seeds
 from skyreconnet.network.designs import CHANNELS, TILE
-from skyreconnet.network.strips import TileCover
+from skyreconnet.network.strips import TileCover, bends
 from skyreconnet.network.whitened import WhitenedTile
 from skyreconnet.observed import lattice
 
@@ -42,20 +43,18 @@ class Corrected(Method):
 
     @cached_property
     def _correction(self) -> np.ndarray:
-        seen, holes = self._sky.seen[0], np.flatnonzero(self.filled[0])
+        grid, seen, holes = lattice(self._sky), self._sky.seen[0], np.flatnonzero(self.filled[0])
         values = self._sky.values[0, 0].copy()
         values[holes] = self.uncorrected
-        cover, correction = TileCover(lattice(self._sky), holes), np.zeros(len(holes))
+        cover, correction = TileCover(grid, holes), np.zeros(len(holes))
         channels = np.zeros((_TILES_AT_ONCE, TILE, TILE, CHANNELS), np.float32)
         masks = np.zeros(channels.shape[:3], np.float32)  # one shape of batch is compiled once
         for numbers in np.array_split(range(cover.count), math.ceil(cover.count / _TILES_AT_ONCE)):
-            tiles = []
+            tiles: list[tuple[int, WhitenedTile]] = []
             for number, pixels in zip(numbers, cover.pixels(numbers), strict=True):
-                known = (pixels >= 0) & (seen[pixels] | self.filled[0][pixels])
-                is_seen = known & seen[pixels]
-                tile = WhitenedTile(_continued(values[pixels], known), is_seen)
+                tile = whitened_tile(grid, pixels, values, seen, self.filled[0])
                 if tile.free.any():
-                    channels[len(tiles)], masks[len(tiles)] = tile.channels(), is_seen
+                    channels[len(tiles)], masks[len(tiles)] = tile.channels(), tile.seen
                     tiles.append((number, tile))
             for (number, tile), answer in zip(
                 tiles, self._network([channels, masks]), strict=False
@@ -65,8 +64,10 @@ class Corrected(Method):
         return correction
 
 
-def _continued(tile: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Give pixels beyond the map the value of the nearest within it."""
-    if known.all():
-        return tile
-    return tile[tuple(distance_transform_edt(~known, return_distances=False, return_indices=True))]
+def whitened_tile(
+    grid: Lattice, pixels: np.ndarray, values: np.ndarray, seen: np.ndarray, filled: np.ndarray
+) -> WhitenedTile:
+    """Cut a tile from maps [size]. Beyond the map, the nearest pixel stands in."""
+    known = (pixels >= 0) & (seen[pixels] | filled[pixels])
+    pixels = continued(pixels, known)
+    return WhitenedTile(values[pixels], known & seen[pixels], bends(grid, pixels) * known, known)

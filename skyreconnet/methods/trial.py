@@ -17,11 +17,13 @@ from skyreconnet.diffusive import DiffusiveFill
 from skyreconnet.methods.corrected import Corrected
 from skyreconnet.methods.interface import Method
 from skyreconnet.observed import lattice
+from skyreconnet.roughness import neighbourhoods, shores
 
 _STEPS_FROM_HOLE, _SPACING = 4, 5  # of the trial holes' middles, in pixels
 _MOST_HOLES, _FEWEST_HOLES = 2000, 8
+_PIXELS_A_HOLE = 300  # denser holes would change how the network sees the whole map
 _WORSE = 2.0  # than the diffusive fill in all, in mean square error
-_WORSE_IN_ONE = 16.0  # than both its error in that hole and its usual error
+_WORSE_IN_ONE = 5.0  # than both its error in that hole and its usual error
 _SMOOTH = 0.15  # of the diffusive fill's error, below which the exact fill may do far better
 _WORSE_THAN_EXACT = 2.0
 _WORSE_THAN_UNCORRECTED = 1.15
@@ -62,7 +64,7 @@ def require_sound_correction(sky: SkyMap, corrected_for: Callable[[SkyMap], Corr
         return
     way = trial.set_up(corrected_for)
     ours, before = trial.errors(way), trial.errors(way, way.uncorrected)
-    _require_no_worse(ours, trial.diffusive_errors(), _ON_TRIAL)
+    _require_no_worse(ours, trial.diffusive_errors(), _ON_TRIAL, excused=before)
     if ours.mean() > _WORSE_THAN_UNCORRECTED * before.mean():
         raise FailedTrial(
             f"{_ON_TRIAL}, the network's squared error is {ours.mean() / before.mean():.3g} times "
@@ -109,13 +111,16 @@ class _Trial:
         return np.mean((diffused - self._truth)[self._holes] ** 2, axis=1)
 
 
-def _require_no_worse(ours: np.ndarray, diffusive: np.ndarray, where: str) -> None:
+def _require_no_worse(
+    ours: np.ndarray, diffusive: np.ndarray, where: str, excused: np.ndarray | float = 0
+) -> None:
+    """`excused` is the error in each hole that was there before the network."""
     usual = diffusive.mean()
     if not usual > 0:
         return
     for ratio, limit, extent in (
         (ours.mean() / usual, _WORSE, ""),
-        (np.max(ours / np.maximum(diffusive, usual)), _WORSE_IN_ONE, " in one place"),
+        (np.max(ours / np.maximum(diffusive, usual).clip(excused)), _WORSE_IN_ONE, " in one place"),
     ):
         if not ratio < limit:
             raise FailedTrial(
@@ -126,15 +131,9 @@ def _require_no_worse(ours: np.ndarray, diffusive: np.ndarray, where: str) -> No
 
 def _trial_holes(grid: Lattice, seen: np.ndarray) -> np.ndarray:
     """Squares of nine seen pixels, [holes, 9], apart from each other and from the true holes."""
-    reached, front = ~seen, np.flatnonzero(~seen)
-    for _ in range(_STEPS_FROM_HOLE):
-        parts = np.array_split(front, 1 + len(front) // 2**20)
-        around = (near[(near >= 0) & ~reached[near]] for near in map(grid.neighbours, parts))
-        front = np.unique(np.concatenate(list(around)))
-        reached[front] = True
-    middles = np.random.default_rng(0).permutation(front)[: 20 * _MOST_HOLES]
-    squares = np.column_stack([middles, grid.neighbours(middles)])
-    squares = squares[(squares >= 0).all(axis=1)]
+    shore = shores(grid, seen, np.flatnonzero(~seen), _STEPS_FROM_HOLE)[-1]
+    middles = np.random.default_rng(0).permutation(shore)[: 20 * _MOST_HOLES]
+    squares = neighbourhoods(grid, seen, middles)
     if not len(squares):
         return squares
     places = grid.positions(squares[:, 0])
@@ -144,4 +143,4 @@ def _trial_holes(grid: Lattice, seen: np.ndarray) -> np.ndarray:
         if free[index]:
             chosen.append(index)
             free[tree.query_ball_point(places[index], _SPACING * step)] = False
-    return squares[chosen[:_MOST_HOLES]]
+    return squares[chosen[: np.clip(seen.sum() // _PIXELS_A_HOLE, 2 * _FEWEST_HOLES, _MOST_HOLES)]]

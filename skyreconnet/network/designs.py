@@ -6,7 +6,7 @@ from resunet_cmb.common.geometry import Healpix, Lattice
 
 PAPER_WIDTH = 16  # the paper does not give it
 FOREGROUND, TILE = "foreground", 64  # the network that corrects an exact fill, and its tiles' side
-CHANNELS = 14  # of a whitened tile
+CHANNELS = 15  # of a whitened tile
 
 
 class Design(NamedTuple):

@@ -4,6 +4,7 @@ import math
 from functools import cache
 
 import numpy as np
+from scipy import ndimage
 
 from resunet_cmb.common.geometry import Healpix, Lattice
 from skyreconnet.network.designs import TILE
@@ -74,6 +75,18 @@ class TileCover:
         """Which of `holes` a tile answers for, and their rows and columns in it."""
         which = self._members[number]
         return which, self._within[which, 0], self._within[which, 1]
+
+
+def bends(grid: Lattice, pixels: np.ndarray) -> np.ndarray:
+    """How far a tile's rows and columns turn at each pixel, in radians, as they do between faces.
+
+    A smooth sky looks kinked there.
+    """
+    if not isinstance(grid, Healpix):
+        return np.zeros(pixels.shape)
+    places = grid.positions(pixels)
+    turns = sum(np.linalg.norm(ndimage.convolve1d(places, [1, -2, 1], a), axis=-1) for a in (0, 1))
+    return turns / grid.pixel_area**0.5
 
 
 def _with_halo(sphere: Healpix, tiles: np.ndarray, halo: int) -> np.ndarray:

@@ -24,6 +24,7 @@ _LEAST_SEEN = 0.2  # of a tile, for its L to be known
 _LOCAL, _NEARER, _WIDER = 3.0, 1.5, 6.0  # pixels: the deviations of windows that measure roughness
 _STREAK_WINDOWS, _STREAK_K = (2.5, 5.0, 9.0), 2.0  # those for its direction, and the k that count
 _STREAK_GAIN, _LARGEST = 8.0, 6.0  # to bring channels to order one, and where they are squashed
+_BEND_GAIN = 4.0
 _FLOOR = 0.03  # of a tile's mean roughness, which holds deep inside a hole
 
 _KY, _KX = np.meshgrid(2 * np.pi * fft.fftfreq(TILE), 2 * np.pi * fft.rfftfreq(TILE), indexing="ij")
@@ -34,13 +35,16 @@ _INNER = np.pad(np.ones((TILE - 2 * _REACH,) * 2, bool), _REACH)
 
 
 class WhitenedTile:
-    """`logarithm` and `seen` are [TILE, TILE]. The holes already hold the exact fill."""
+    """All are [TILE, TILE], and the holes already hold the exact fill. See `strips.bends`."""
 
-    def __init__(self, logarithm: np.ndarray, seen: np.ndarray) -> None:
-        self._level, self._seen = logarithm - logarithm.mean(dtype=float), seen
+    def __init__(
+        self, logarithm: np.ndarray, seen: np.ndarray, bends: np.ndarray, on_map: np.ndarray
+    ) -> None:
+        self._bends = bends
+        self._level, self.seen = logarithm - logarithm.mean(dtype=float), seen
         is_known = seen[_INNER].mean() > _LEAST_SEEN and self._level[seen & _INNER].std() > 0
         near = ndimage.distance_transform_edt(~seen) <= _DEEPEST
-        self.free = ~seen & _INNER & near & is_known  # the pixels that may change
+        self.free = ~seen & on_map & _INNER & near & is_known  # the pixels that may change
 
     def channels(self) -> np.ndarray:
         """[TILE, TILE, CHANNELS], each of order one."""
@@ -52,6 +56,7 @@ class WhitenedTile:
         found = [white, (self._white - of_map) / self._unit, relief / contrast]
         found += [np.log(self._deviation(self._white, r) / self._unit) for r in (_NEARER, _WIDER)]
         found += [np.log(self._unit / contrast) / 2 + 1, np.tanh(3 * contrast)]
+        found.append(np.tanh(_BEND_GAIN * self._bends))
         across = _filtered(white, _STREAK_FILTERS)
         for window in _STREAK_WINDOWS:
             streaks = _STREAK_GAIN * self._about(white * across, window)
@@ -95,9 +100,7 @@ class WhitenedTile:
         steps, errors = around[:, :earlier] - around[:, earlier, None], np.ones((TILE, TILE))
         others, last = steps[:, :-1] - steps[:, -1:], -steps[:, -1]
         for _ in range(2):  # the second fit does not let the roughest parts rule
-            weighted = (
-                others.T * (self._seen / self._deviation(errors, _LOCAL) ** 2)[within].ravel()
-            )
+            weighted = others.T * (self.seen / self._deviation(errors, _LOCAL) ** 2)[within].ravel()
             taps = np.linalg.lstsq(weighted @ others, weighted @ last, rcond=1e-10)[0]
             errors[within] = (last - others @ taps).reshape(errors[within].shape)
         causal = np.concatenate([-taps, [taps.sum() - 1, 1], np.zeros(earlier)]).reshape(side, side)
@@ -117,12 +120,12 @@ class WhitenedTile:
         return signal.fftconvolve(tile, self._kernel, "same") * _INNER
 
     def _deviation(self, tile: np.ndarray, window: float) -> np.ndarray:
-        floor = _FLOOR * np.mean(tile[self._seen & _INNER] ** 2) + 1e-30
+        floor = _FLOOR * np.mean(tile[self.seen & _INNER] ** 2) + 1e-30
         return np.sqrt(self._about(tile**2, window) + floor)
 
     def _about(self, tiles: np.ndarray, window: float) -> np.ndarray:
         """The mean over the seen pixels about each pixel."""
-        gain, weights = np.exp(-_K2 * window**2 / 2), self._seen & _INNER
+        gain, weights = np.exp(-_K2 * window**2 / 2), self.seen & _INNER
         total, share = (_filtered(x, gain) for x in (tiles * weights, weights))
         return (total / (share + 1e-3)).clip(tiles.min())
 

@@ -14,9 +14,10 @@ from resunet_cmb.common.learning.recipe import Batch, Recipe, Schedule
 from skyreconnet.filaments import filamentary_map
 from skyreconnet.inpainting import inpaint
 from skyreconnet.masks import scattered_holes
+from skyreconnet.methods.corrected import whitened_tile
+from skyreconnet.methods.logarithm import floor_of
 from skyreconnet.network.designs import TILE
-from skyreconnet.network.strips import tile_pixels
-from skyreconnet.network.whitened import WhitenedTile
+from skyreconnet.network.strips import TileCover
 from skyreconnet.skies import ORDER, TEST, TRAINING, VALIDATION
 from skyreconnet.training.scores import HeldOut
 
@@ -27,18 +28,21 @@ RECIPE = Recipe(
     {"width": 16, "kernel_size": 3, "levels": 2},
     batch_size=8,
     learning_rate=3e-3,
-    schedule=Schedule(20, 400, plateau_patience=20, stop_patience=20, anneal=True),
+    schedule=Schedule(15, 400, plateau_patience=15, stop_patience=15, anneal=True),
     adam={"global_clipnorm": 1.0},
 )
-SPHERE, IMAGE = Healpix(64), Flat((128, 128))
-DESCRIPTION = f"simulated filamentary foregrounds, on spheres of {SPHERE} and on images"
+GRIDS: tuple[Lattice, ...] = (
+    Healpix(64),
+    Healpix(32),
+    Flat((192, 192)),
+)  # it is scored on the first
+DESCRIPTION = "simulated filamentary foregrounds, on spheres and on images"
 
-_TILES_A_SPHERE, _MOST_SPHERES = 400, 200  # shown in a run
-_VALIDATION_BATCHES = 24
-_MARGIN = 10  # pixels at a tile's rim that the loss leaves out
-_SCORED = 96  # hidden pixels of a tile
+_TILES_A_MAP, _MOST_MAPS = 300, 150  # shown in a run, and made on each grid
+_VALIDATION_BATCHES = 32
+_MARGIN = 14  # pixels at a tile's rim that the loss leaves out
+_SCORED = 64  # hidden pixels of a tile
 _CORE = np.pad(np.ones((TILE - 2 * _MARGIN,) * 2, bool), _MARGIN)
-_HALO = 8  # pixels of true neighbours about a sphere's strips
 
 
 @dataclass(frozen=True)
@@ -57,41 +61,39 @@ class ForegroundLesson:
         return log_error_ratio
 
     def feed(self, first_step: int) -> Iterator[Batch]:
-        return (self._batch(TRAINING, self.spheres, step) for step in count(first_step))
+        return (self._batch(TRAINING, self.maps, step) for step in count(first_step))
 
     def validation(self) -> list[Batch]:
-        spheres = 1 + self.spheres // 20
-        return [self._batch(VALIDATION, spheres, step) for step in range(_VALIDATION_BATCHES)]
+        maps = 2 + self.maps // 10
+        return [self._batch(VALIDATION, maps, step) for step in range(_VALIDATION_BATCHES)]
 
     @property
-    def spheres(self) -> int:
-        """How many it learns from, beside as many pixels of images."""
+    def maps(self) -> int:
+        """How many it learns from on each grid."""
         schedule = self.recipe.schedule
         shown = schedule.epochs * schedule.steps_per_epoch * self.recipe.batch_size
-        return min(1 + shown // _TILES_A_SPHERE, _MOST_SPHERES)
+        return min(2 + shown // _TILES_A_MAP, _MOST_MAPS)
 
-    def _batch(self, stream: int, spheres: int, step: int) -> Batch:
+    def _batch(self, stream: int, maps: int, step: int) -> Batch:
         rng = np.random.default_rng([self.seed, ORDER, stream, step])
         examples: list[tuple[np.ndarray, ...]] = []
         while len(examples) < self.recipe.batch_size:
-            grid: Lattice = SPHERE if rng.random() < 0.5 else IMAGE
-            maps = spheres * (SPHERE.size // grid.size)
-            planes = rng.choice(_solved(grid, self.seed, stream, int(rng.integers(maps))))
-            y, x = rng.integers(np.array(planes.shape[:2]) - TILE + 1)
-            turned = np.rot90(planes[y : y + TILE, x : x + TILE], rng.integers(4))
-            truth, guess, seen = np.moveaxis(turned[:: rng.choice([-1, 1])], -1, 0)
-            tile = WhitenedTile(guess, seen > 0)
+            grid = GRIDS[rng.integers(len(GRIDS))]
+            error, guess, seen = _solved(grid, self.seed, stream, int(rng.integers(maps)))
+            pixels = np.rot90(rng.choice(_tiles(grid)), int(rng.integers(4)))
+            pixels = pixels[:: rng.choice([-1, 1])]
+            tile = whitened_tile(grid, pixels, guess, seen, ~seen)
             if len(scored := np.flatnonzero(_CORE[tile.free])) >= _SCORED:
                 places = rng.choice(scored, _SCORED, replace=False)
-                target = [(truth - guess)[tile.free][places, None], tile.responses(places)]
-                examples.append((tile.channels(), seen, np.hstack(target, dtype=np.float32)))
+                target = [error[pixels[tile.free][places], None], tile.responses(places)]
+                examples.append((tile.channels(), tile.seen, np.hstack(target, dtype=np.float32)))
         channels, masks, targets = map(np.array, zip(*examples, strict=True))
-        return (channels, masks), targets
+        return (channels, masks.astype(np.float32)), targets
 
 
 def held_out_cases(mask: np.ndarray | None, count: int, seed: int) -> Iterator[HeldOut]:
     for index in range(count):
-        sky, seen = _masked(SPHERE, seed, TEST, index)
+        sky, seen = _masked(GRIDS[0], seed, TEST, index)
         yield sky, seen if mask is None else mask, None
 
 
@@ -101,11 +103,16 @@ def _masked(grid: Lattice, seed: int, stream: int, index: int) -> tuple[np.ndarr
 
 
 @cache
-def _solved(grid: Lattice, seed: int, stream: int, index: int) -> np.ndarray:
-    """The logarithms of a map and of its exact fill, and its mask: [strips, y, x, 3]."""
+def _solved(grid: Lattice, seed: int, stream: int, index: int) -> tuple[np.ndarray, ...]:
+    """The error of the exact fill of a map's logarithm, that fill, and the mask."""
     sky, seen = _masked(grid, seed, stream, index)
-    logs = np.log(sky).reshape(grid.shape)
+    logs = np.log(sky - floor_of(sky)).reshape(grid.shape)
     with warnings.catch_warnings(action="ignore"):
         guess = inpaint(logs, seen.reshape(grid.shape), samples=0, dipole="free", logarithm=False)
-    planes = np.stack([logs.ravel(), guess.mean.ravel(), seen], axis=-1, dtype=np.float32)
-    return planes[tile_pixels(grid, _HALO if isinstance(grid, Healpix) else 0)]
+    return (logs - guess.mean).ravel(), guess.mean.ravel(), seen
+
+
+@cache
+def _tiles(grid: Lattice) -> np.ndarray:
+    cover = TileCover(grid, np.arange(grid.size))
+    return cover.pixels(np.arange(cover.count))

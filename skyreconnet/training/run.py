@@ -115,7 +115,7 @@ def _train_foreground(
         )
     recipe, seed = foregrounds.RECIPE.changed(**changes), material.seed
     lesson = foregrounds.ForegroundLesson(recipe, seed)
-    settings = {"preset": FOREGROUND, "maps": lesson.spheres}
+    settings = {"preset": FOREGROUND, "maps": lesson.maps}
     learnt = train(lesson, folder, seed=seed, settings=settings, resume=resume, devices=devices)
     if not devices.is_chief:
         return None
@@ -155,7 +155,7 @@ def score_saved(path: Path | None, material: Material) -> FillScores:
     """Score a saved model, or the shipped one."""
     record, data = model_record(path), material.stored_maps()
     if record.preset == FOREGROUND:
-        grid = data.grid if data else foregrounds.SPHERE
+        grid = data.grid if data else foregrounds.GRIDS[0]
         return _score(load_model(path), grid, data, material.seen(grid), material, foreground=True)
     if data.grid != record.grid if data else not isinstance(record.grid, Healpix):
         raise ValueError(f"To score this model, give `data` with maps of {record.grid}.")

@@ -11,7 +11,7 @@ from pipelines.train_skyreconnet import main
 from resunet_cmb.common.geometry import Healpix
 from resunet_cmb.common.learning import fit
 from resunet_cmb.common.learning.recipe import Schedule
-from skyreconnet.training import feeds, presets, run
+from skyreconnet.training import feeds, foregrounds, presets, run
 
 
 def test_a_killed_run_on_images_resumes_and_its_model_fills_other_sizes(
@@ -67,6 +67,18 @@ def test_the_fast_network_learns_on_a_sphere_and_scores_the_same_once_saved(tmp_
         "scores.json",
         "summary.png",
     ]
+
+
+def test_the_foreground_network_learns_and_is_scored_on_unseen_filaments(tmp_path, monkeypatch):
+    monkeypatch.setattr(foregrounds, "GRIDS", (Healpix(32),))
+    monkeypatch.setattr(foregrounds, "_VALIDATION_BATCHES", 4)
+    line = "--preset foreground --width 4 --epochs 2 --steps-per-epoch 20 --batch-size 4"
+    main([*line.split(), "--test-maps", "1", "--out", str(tmp_path)])
+    history = list(csv.DictReader((tmp_path / "history.csv").read_text().splitlines()))
+    assert float(history[-1]["loss"]) < 0  # the logarithm of its error over the exact fill's
+    errors = json.loads((tmp_path / "scores.json").read_text())["error_in_mask"]
+    assert errors["network"] < errors["diffusive"]
+    assert skyreconnet.load_model(tmp_path / "model.keras").record.preset == "foreground"
 
 
 def test_the_paper_preset_is_the_papers_schedule():

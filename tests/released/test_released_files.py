@@ -51,8 +51,11 @@ def test_an_inpainting_model_gives_the_same_fill(folder, kind):
     model = skyreconnet.load_model(folder / f"skyreconnet_{kind}.keras")
     assert model.record["steps"] == (20 if kind == "paper" else 10)
     hidden = np.isnan(expected["sky"])
-    mean = skyreconnet.inpaint(expected["sky"], model=model, samples=0).mean
+    mean = skyreconnet.inpaint(expected["sky"], model=model, samples=0, check=False).mean
     assert relative_difference(mean[hidden], expected["mean"][hidden]) < 1e-3
+    if kind == "paper":  # twenty steps have taught it next to nothing
+        with pytest.raises(ValueError, match="times the diffusive fill's"):
+            skyreconnet.inpaint(expected["sky"], model=model, samples=0)
 
 
 @pytest.mark.parametrize("suffix", [".h5", ".tfrecord"])

@@ -45,6 +45,16 @@ def test_temperature_mean_and_scatter_equal_a_dense_solve(covariance):
     assert np.mean(scatter[~seen] / deviation[~seen]) == pytest.approx(1, abs=0.02)
 
 
+def test_with_the_dipole_removed_the_mean_is_the_plain_wiener_filter(covariance):
+    rng = np.random.default_rng(11)
+    sky, seen = noisy_sky(8, rng), band_and_holes(8, rng, 0.3)
+    total = covariance[:768, :768] + 4 * np.eye(768)
+    mean = total[:, seen] @ np.linalg.solve(total[seen][:, seen], sky[seen])
+    fill = inpaint(sky, seen, cl=toy_spectra(8)[0], noise=2 * arcmin(8), tolerance=1e-7, samples=0)
+    assert fill.dipole == "removed"
+    np.testing.assert_allclose(fill.mean, mean, atol=1e-3 * sky.std())
+
+
 def test_polarized_mean_equals_a_dense_solve_with_two_masks_and_uneven_noise(covariance):
     rng = np.random.default_rng(1)
     variance = rng.uniform(0.5, 2, (3, 768)) * [[4], [0.1], [0.2]]
@@ -52,7 +62,7 @@ def test_polarized_mean_equals_a_dense_solve_with_two_masks_and_uneven_noise(cov
     mask, pol_mask = band_and_holes(8, rng), band_and_holes(8, rng, 0.3)
     seen = np.array([mask, pol_mask, pol_mask])
     mean, _ = dense_fill(sky, seen, covariance + np.diag(variance.ravel()), 8)
-    options = {"cl": toy_spectra(8), "variance": variance, "tolerance": 1e-7}
+    options = {"cl": toy_spectra(8), "variance": variance, "tolerance": 1e-7, "dipole": "free"}
     fill = inpaint(sky, mask, pol_mask=pol_mask, samples=0, **options)
     assert (np.abs(fill.mean - mean).max(axis=1) < 1e-5 * sky.std(axis=1)).all()
 
@@ -102,7 +112,7 @@ def test_the_fill_follows_unit_and_trend_and_ignores_what_is_hidden(seed, scale)
     sky, seen = noisy_sky(8, rng), band_and_holes(8, rng)
     trend = 2.7e6 + 3e3 * rng.normal(size=3) @ hp.pix2vec(8, np.arange(768))
     changed = np.where(seen, scale * (sky + trend), rng.choice([np.nan, hp.UNSEEN, 1e20], 768))
-    plain, other = inpaint(sky, seen, seed=seed), inpaint(changed, seen, seed=seed)
+    plain, other = inpaint(sky, seen, seed=seed, dipole="free"), inpaint(changed, seen, seed=seed)
     for ours, theirs in ((plain.mean, other.mean), (plain.samples[0], other.samples[0])):
         np.testing.assert_array_equal(theirs[seen], changed[seen])
         np.testing.assert_allclose(theirs / scale - trend, ours, atol=0.01 * sky.std())
@@ -171,7 +181,8 @@ def test_any_nside_in_ring_is_filled_as_a_dense_solve_fills_it():
     rng = np.random.default_rng(8)
     sky, seen = noisy_sky(6, rng), band_and_holes(6, rng)
     covariance = dense_covariance(6, toy_spectra(6))[:432, :432] + 4 * np.eye(432)
-    fill = inpaint(sky, seen, cl=toy_spectra(6)[0], noise=2 * arcmin(6), tolerance=1e-7, samples=0)
+    options = {"cl": toy_spectra(6)[0], "noise": 2 * arcmin(6), "tolerance": 1e-7, "dipole": "free"}
+    fill = inpaint(sky, seen, samples=0, **options)
     np.testing.assert_allclose(fill.mean, dense_fill(sky, seen, covariance, 6)[0], atol=1e-3)
 
 

@@ -47,6 +47,22 @@ def test_the_cmb_is_not_taken_for_a_foreground_even_with_its_monopole_or_sources
         assert not inpaint(sky, SEEN, samples=0, tolerance=0.01).of_logarithm
 
 
+def test_a_sample_is_rough_only_where_the_logarithm_is():
+    north = hp.pix2vec(NSIDE, np.arange(GAUSSIAN.size))[2]
+    sky = np.exp(GAUSSIAN / GAUSSIAN.std() * (1 + 0.6 * np.tanh(5 * north)))
+    fill = inpaint(sky, SEEN, method="exact", logarithm=True, samples=4, seed=0)
+    for part in (~SEEN & (north > 0.4), ~SEEN & (north < -0.4)):
+        scatter, miss = (np.log(x / fill.mean)[..., part].std() for x in (fill.samples, sky))
+        assert scatter == pytest.approx(miss, rel=0.35)
+
+
+def test_a_map_that_is_nowhere_negative_stays_so():
+    intensity = abs(GAUSSIAN)
+    plain, kept = (inpaint(intensity, SEEN, seed=0, logarithm=x) for x in (False, None))
+    assert not kept.of_logarithm
+    assert plain.samples.min() < 0 < kept.samples.min()
+
+
 def test_the_diffusive_fill_has_no_samples():
     fill = inpaint(DUST, SEEN, method="diffusive")
     assert not len(fill.samples)

@@ -78,6 +78,27 @@ def test_the_shipped_network_is_stable_near_the_poles_of_a_noiseless_sky():
     assert np.std((mean - sky)[polar]) < 0.5 * np.std((diffusive - sky)[polar])
 
 
+def test_filter_steps_that_diverge_near_the_poles_are_refused():
+    """Longer training makes the steps at two thirds of the highest ℓ as bold as this."""
+    model = skyreconnet.load_model()
+    for layer in model.get_layer("filter_steps").settings:
+        kernel, bias = layer.get_weights()
+        bias.reshape(-1, 3, len(KNOTS))[:, 1, (KNOTS > 0.5) & (KNOTS < 0.8)] += 0.6
+        layer.set_weights([kernel, bias])
+    sky = numbered_sky(SPHERE, PAPER_VIEWING, 5, TEST, 0)[0]
+    seen = named_mask("galactic", SPHERE, 5)
+    mean = skyreconnet.inpaint(sky, seen, model=model, check=False, samples=0).mean
+    assert abs(hp.pix2vec(64, abs(mean - sky).argmax())[2]) > 0.8
+    with pytest.raises(ValueError, match="hidden as a trial"):
+        skyreconnet.inpaint(sky, seen, model=model, samples=0)
+
+
+def test_a_map_too_smooth_for_the_network_gets_a_warning():
+    smooth = hp.smoothing(unseen_sky(0), np.radians(5))
+    with pytest.warns(UserWarning, match="smoother than those that it learnt from"):
+        skyreconnet.inpaint(smooth, SEEN, method="network", samples=0)
+
+
 @pytest.mark.parametrize("scale", [1e-6, -2.0])
 def test_the_network_follows_unit_and_trend_and_ignores_what_is_hidden(scale):
     sky = unseen_sky(0)
