@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from resunet_cmb.common.learning.devices import Devices
-from resunet_cmb.common.learning.recipe import CHECKPOINT, HISTORY
+from resunet_cmb.common.learning.recipe import CHECKPOINT, HISTORY, QUICK
 from resunet_cmb.common.outputs import claim
 
 _PACKAGES = ("pipelines", "resunet_cmb", "skyreconnet")
@@ -104,6 +104,14 @@ def add_map_options(parser: argparse.ArgumentParser, columns: str) -> Callable[.
 
 def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=natural, default=0, help="random seed (default 0)")
+
+
+def add_recipe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--recipe",
+        choices=["published", QUICK],
+        help="how --preset paper is trained: as published (the default), or by our quick recipe",
+    )
 
 
 def add_long_run_options(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 Examples:
   python -m pipelines.figures resunet
+  python -m pipelines.figures resunet --preset paper
   python -m pipelines.figures skyreconnet 7 11 --mask planck --full --pdf
   python -m pipelines.figures resunet 5 --out my_figures --redraw --overwrite
 """
@@ -23,14 +24,20 @@ def make_parser() -> argparse.ArgumentParser:
     add("paper", choices=list(PACKAGES))
     add("numbers", type=int, nargs="*", metavar="NUMBER", help="default: all the paper's figures")
     add("--out", type=Path, metavar="DIR", help="default: a new folder under data/runs")
-    add(
+    networks = parser.add_mutually_exclusive_group()
+    networks.add_argument(
+        "--preset",
+        choices=["paper"],
+        help="the shipped copies of the paper's own architecture (default: our networks)",
+    )
+    networks.add_argument(
         "--model",
         type=Path,
         nargs="+",
         action="extend",
         default=[],
         metavar="FILE",
-        help="your own models (default: the shipped ones)",
+        help="your own models",
     )
     add("--count", type=positive_int, help="skies for each curve")
     add("--full", action="store_true", help="as many skies as the paper used")
@@ -61,7 +68,7 @@ def main(options: argparse.Namespace) -> None:
     outputs = [folder / f"figure_{number}.{suffix}" for number in chosen for suffix in suffixes]
     with claim(*outputs, overwrite=options.overwrite):
         if not options.redraw:
-            sizes = command.picked(options, "count", "full", "seed")
+            sizes = command.picked(options, "count", "full", "seed", "preset")
             mask = command.picked(options, "mask", "mask_column") if options.mask else {}
             study = paper.study(models=options.model, **sizes, **mask)
         for number in chosen:

@@ -1,11 +1,12 @@
 """Train a network that recovers α, κ, τ and E from Q and U, and score it on unseen skies.
 
 The default, the guided network, is ours and trains in minutes. --preset paper is the network
-and recipe of Guzman and Meyers, which needs a GPU for hours.
+and recipe of Guzman and Meyers, which needs a GPU for hours. --recipe quick is ours for their
+network, and takes a quarter of an hour on two cores.
 
 Examples:
   python -m pipelines.train_resunet --noise 1.0
-  python -m pipelines.train_resunet --noise 0 --preset paper --width 8 --skies 5000
+  python -m pipelines.train_resunet --noise 0 --preset paper --recipe quick
 """
 
 import argparse
@@ -18,10 +19,10 @@ from resunet_cmb.common.outputs import run_folder
 SIZES = {
     "stages": "rounds of the estimator (guided: 6, and more below 0.6 µK-arcmin)",
     "skies": "skies to split 80:10:10 (paper: 70,000; guided skies are always fresh)",
-    "width": "filters in the first block (guided: 16; paper: 64)",
-    "batch_size": "skies a step (guided: 2 a device; paper: 32)",
-    "epochs": "most epochs (guided: 8; paper: until it stops gaining)",
-    "steps_per_epoch": "steps between validations (guided: 40; paper: the training split)",
+    "width": "filters in the first block (guided, quick: 16; paper: 64)",
+    "batch_size": "skies a step (guided: 2 a device; paper: 32; quick: 16 crops)",
+    "epochs": "most epochs (guided: 8; paper: until it stops gaining; quick: 20)",
+    "steps_per_epoch": "between validations (guided: 40; paper: the training split; quick: 250)",
 }
 
 
@@ -30,6 +31,8 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     sky_options.add_experiment(parser)
     add("--preset", choices=["guided", "paper"], default="guided", help="default: guided")
+    command.add_recipe(parser)
+    add("--crop", type=int, choices=[32, 64, 128], help="pixels a side that quick learns from (32)")
     add("--data", type=Path, metavar="FILE", help="train on this .h5, .tfrecord or .npz dataset")
     add("--out", type=Path, metavar="DIR", help="default: a new folder under data/runs")
     add(
@@ -52,7 +55,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     for name, text in SIZES.items():
         add(f"--{name.replace('_', '-')}", type=positive_int, help=text)
-    add("--learning-rate", type=positive_float, help="guided: 0.02; paper: 0.25")
+    add("--learning-rate", type=positive_float, help="guided: 0.02; paper: 0.25; quick: 0.003")
     add("--minutes", type=positive_float, help="stop training after this long")
     add("--test-skies", type=positive_int, default=1000, help="skies to score on (default 1000)")
     command.add_seed(parser)
@@ -73,7 +76,7 @@ def main(options: argparse.Namespace) -> None:
     names = (*SIZES, "preset", "noise", "beam", "data", "periodic", "outputs", "learning_rate")
     with command.claim_run(options, folder, *TRAINING_OUTPUTS) as outputs:
         plan = make_plan(
-            **command.picked(options, *names, "minutes", "test_skies", "seed"),
+            **command.picked(options, *names, "recipe", "crop", "minutes", "test_skies", "seed"),
             noise_range=options.noise_range and tuple(options.noise_range),
             spectra=sky_options.given_spectra(options),
             devices=devices,

@@ -3,6 +3,7 @@
 Examples:
   python -m pipelines.train_skyreconnet --out runs/fast
   python -m pipelines.train_skyreconnet --preset paper --mask planck
+  python -m pipelines.train_skyreconnet --preset paper --recipe quick
   python -m pipelines.train_skyreconnet --preset foreground
   python -m pipelines.train_skyreconnet --data dust_patches.npy
   python -m pipelines.train_skyreconnet --score --mask galactic --test-maps 200
@@ -17,10 +18,10 @@ from resunet_cmb.common.outputs import claim, run_folder
 
 SHIPPED = Path("shipped")
 PRESET_CHANGES = {
-    "width": "the U-Net's first filters (fast: 4, or 16 with --data; paper and foreground: 16)",
+    "width": "first filters (fast: 4, or 16 with --data; paper, foreground: 16; quick: 8)",
     "kernel_size": "side of the convolutions (default 3)",
-    "batch_size": "maps a step (fast: 1 to 8; paper: 25; foreground: 8)",
-    "epochs": "most epochs (fast: 10; paper: 10,000; foreground: 15)",
+    "batch_size": "maps a step (fast: 1 to 8; paper: 25; quick: 2; foreground: 8)",
+    "epochs": "most epochs (fast: 10; paper: 10,000; quick: 20; foreground: 15)",
     "steps_per_epoch": "steps between validations",
 }
 
@@ -29,6 +30,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = command.make_parser("train_skyreconnet", __doc__)
     add = parser.add_argument
     add("--preset", choices=["fast", "paper", "foreground"], default="fast", help="default: fast")
+    command.add_recipe(parser)
     add(
         "--mask",
         metavar="circles|galactic|planck|FILE",
@@ -86,6 +88,7 @@ def main(options: argparse.Namespace) -> None:
         if scores := train_and_score(
             folder,
             material,
+            recipe_name=options.recipe,
             devices=devices,
             changes=command.picked(options, *PRESET_CHANGES, "minutes"),
             **command.picked(options, "preset", "nside", "resume"),

@@ -2,12 +2,13 @@
 
 import os
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.learning.archive import load_archive
+from resunet_cmb.common.learning.recipe import QUICK
 from resunet_cmb.common.outputs import PathLike, require_file
 from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.estimators.record import ModelRecord
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     import keras
 
 SHIPPED = Path(__file__).resolve().with_name("trained")
+_COVERED = {
+    "guided": "they are for no noise and no beam, and for 0.2 to 30 µK-arcmin with beams up to 5′",
+    "paper": "the paper's are for no noise and no beam, and for 1 µK-arcmin with a 1.4′ beam",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +32,9 @@ class Trained:
 
     @property
     def description(self) -> str:
-        kind = self.record.architecture.title
+        kind, training = self.record.architecture.title, self.record.training
+        if training.get("recipe") == QUICK:
+            kind += f" at width {training['width']}, quick recipe"
         if not isinstance(self.source, Path):
             return kind
         return f"{kind} ({'shipped' if self.source.parent == SHIPPED else self.source.name})"
@@ -57,18 +64,21 @@ def load_model(path: PathLike) -> "keras.Model":
     return load_archive(path, record)
 
 
-def shipped_model(noise: float, beam: float | None = None) -> Path:
-    """Return the path of the shipped model for Δ_T in µK-arcmin and a FWHM in arcmin."""
-    return Path(str(_shipped(Experiment.of(noise, beam)).source))
+def shipped_model(noise: float, beam: float | None = None, *, preset: str = "guided") -> Path:
+    """Return the path of the shipped model for Δ_T in µK-arcmin and a FWHM in arcmin.
+
+    `preset="paper"` gives the paper's architecture, narrower and trained by our quick recipe.
+    """
+    return Path(str(_shipped(Experiment.of(noise, beam), preset).source))
 
 
-def _shipped(experiment: Experiment) -> Trained:
-    for trained in _all_shipped():
+def _shipped(experiment: Experiment, preset: str = "guided") -> Trained:
+    for trained in all_shipped(preset):
         if trained.record.covers(experiment):
             return trained
     raise ValueError(
-        f"No shipped model covers {experiment}: they are for no noise and no beam, and for 0.2 to "
-        "30 µK-arcmin with beams up to 5′. Train one with python -m pipelines.train_resunet."
+        f"No shipped model covers {experiment}: {_COVERED[preset]}. Train one with python -m "
+        "pipelines.train_resunet."
     )
 
 
@@ -95,8 +105,12 @@ def _open_file(path: Path, changed: int) -> Trained:
     return Trained(ModelRecord.read(path), path)
 
 
-@lru_cache(maxsize=1)
-def _all_shipped() -> list[Trained]:
+@cache
+def all_shipped(preset: str) -> list[Trained]:
     """The noisiest first: where two cover an experiment, that one has fewer stages."""
-    models = map(open_model, SHIPPED.glob("*.keras"))
+    if preset not in _COVERED:
+        raise ValueError(f'`preset` must be "guided" or "paper", not {preset!r}.')
+    models = [
+        one for one in map(open_model, SHIPPED.glob("*.keras")) if one.record.preset == preset
+    ]
     return sorted(models, key=lambda trained: trained.record.noise_range, reverse=True)

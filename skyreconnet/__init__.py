@@ -7,15 +7,16 @@ if TYPE_CHECKING:
     from skyreconnet.fill import Fill
     from skyreconnet.inpainting import inpaint
     from skyreconnet.network.architectures import build_skyreconnet
-    from skyreconnet.network.storage import load_model
+    from skyreconnet.network.storage import load_model, shipped_model
 
-__all__ = ["Fill", "build_skyreconnet", "inpaint", "load_model"]
+__all__ = ["Fill", "build_skyreconnet", "inpaint", "load_model", "shipped_model"]
 
 _HOMES = {
     "Fill": "fill",
     "inpaint": "inpainting",
     "build_skyreconnet": "network.architectures",
     "load_model": "network.storage",
+    "shipped_model": "network.storage",
 }
 
 

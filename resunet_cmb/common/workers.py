@@ -7,8 +7,9 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import chain, islice
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -30,14 +31,16 @@ def progress(results: Iterable[Result], label: str, total: int) -> Iterable[Resu
 
 def ordered_map(
     work: Callable[[Job], Result],
-    jobs: Sequence[Job],
+    jobs: Iterable[Job],
     *,
     workers: int | None = None,
     threads: bool = False,
     mpi: bool = False,
 ) -> Iterator[Result]:
     """Yield `work(job)` for each job. `Executor.map` would hold every result at once."""
-    workers = min(workers or available_cores(), len(jobs))
+    rest = iter(jobs)
+    first = list(islice(rest, workers or available_cores()))
+    workers, jobs = len(first), chain(first, rest)
     pool: Executor
     if mpi:
         pool = _mpi_pool()
@@ -51,8 +54,8 @@ def ordered_map(
         # Forking hangs once OpenMP or TensorFlow has started.
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
     try:
-        running = deque(pool.submit(work, job) for job in jobs[: workers + 1])
-        for job in jobs[workers + 1 :]:
+        running = deque(pool.submit(work, job) for job in islice(jobs, workers + 1))
+        for job in jobs:
             yield running.popleft().result()
             running.append(pool.submit(work, job))
         while running:

@@ -15,21 +15,25 @@ from resunet_cmb.estimators.compiled import compiled
 from resunet_cmb.estimators.interface import Estimate, Estimator, Patch
 
 Moments = Mapping[str, tuple[float, float]]
-"""The mean and deviation of the tapered q, u and each output."""
+"""The mean and deviation of q, u and each output, as the network sees them."""
 
 
-def build_resunet(outputs: int = 4, width: int = 64) -> keras.Model:
+def build_resunet(
+    outputs: int = 4, width: int = 64, *, side: int = 128, dropout: float = ResidualBlocks.dropout
+) -> keras.Model:
     """Return the untrained network, from standardised Q, U to standardised fields.
 
-    It takes [n, 128, 128, 2] and returns {field: [n, 128, 128]}, as in figure 1 of the paper.
+    It takes [n, side, side, 2] and returns {field: [n, side, side]}, as in figure 1 of the paper.
 
     Args:
         outputs: 4 for α, κ, τ and E, or 3 for the earlier network without α.
         width: Filters in the first block. The paper has 64.
+        side: Pixels, a multiple of 4. No weight depends on it.
+        dropout: Its rate. The paper's is 0.3.
     """
-    blocks = ResidualBlocks()
+    blocks = ResidualBlocks(dropout=dropout)
     block, add_shortcut = blocks.block, blocks.add_shortcut
-    qu = keras.Input((*Flat().shape, 2), name="qu")
+    qu = keras.Input((side, side, 2), name="qu")
     a = add_shortcut(block(block(qu, width, first=True), width), qu)
     skip = block(a, width)
     b = add_shortcut(block(skip, 2 * width, stride=2), a, stride=2)
@@ -43,23 +47,36 @@ def build_resunet(outputs: int = 4, width: int = 64) -> keras.Model:
     branches = {}
     for name in output_fields(outputs):
         branch = block(block(add_shortcut(block(g, width), f), width), 1, last=True)
-        branches[name] = layers.Reshape(Flat().shape, name=name, dtype="float32")(branch)
+        branches[name] = layers.Reshape((side, side), name=name, dtype="float32")(branch)
     return keras.Model(qu, branches, name="resunet")
 
 
-def in_physical_units(network: keras.Model, moments: Moments) -> keras.Model:
-    """Wrap `network` to take untapered Q, U in µK and return taper × field in its own unit."""
+def in_physical_units(
+    network: keras.Model, moments: Moments, *, taper_first: bool = True
+) -> keras.Model:
+    """Wrap `network` to take untapered Q, U in µK and return taper × field in its own unit.
+
+    The paper tapers before its network. One that learnt untapered maps is tapered after.
+    """
     qu = keras.Input(network.input_shape[1:], name="qu")
-    taper = layers.EinsumDense("byxs,yx->byxs", qu.shape[1:], name="taper", trainable=False)
-    tapered = taper(qu)
-    taper.set_weights([Flat().paper_taper()])
+    seen = _tapered(qu, "taper") if taper_first else qu
     mean, deviation = np.array([moments["q"], moments["u"]]).T
-    standard = network(layers.Rescaling(list(1 / deviation), list(-mean / deviation))(tapered))
+    standard = network(layers.Rescaling(list(1 / deviation), list(-mean / deviation))(seen))
+    if not taper_first:
+        standard = {name: _tapered(maps, f"taper_{name}") for name, maps in standard.items()}
     fields = {
         name: layers.Rescaling(moments[name][1], moments[name][0], name=name)(maps)
         for name, maps in standard.items()
     }
     return keras.Model(qu, fields, name="resunet_cmb")
+
+
+def _tapered(maps: keras.KerasTensor, name: str) -> keras.KerasTensor:
+    axes = "byxs"[: maps.ndim]
+    taper = layers.EinsumDense(f"{axes},yx->{axes}", maps.shape[1:], name=name, trainable=False)
+    tapered = taper(maps)
+    taper.set_weights([Flat().paper_taper()])
+    return tapered
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from resunet_cmb.common.instrument import PAPER_BEAMS, Experiment
 from resunet_cmb.common.theory import ELL
 from resunet_cmb.evaluation.study import Study, open_study
-from resunet_cmb.models import Trained, open_model
+from resunet_cmb.models import Trained, all_shipped, open_model
 
 DEFAULT_SKIES = 240
 PAPER_SKIES = 7000
@@ -31,7 +31,11 @@ class Studies:
         return replace(four, trained=Trained(without, four.trained.model))
 
 
-def study(*, models: list[Path], count: int | None, full: bool, seed: int) -> Studies:
+def study(
+    *, models: list[Path], count: int | None, full: bool, seed: int, preset: str | None = None
+) -> Studies:
+    if preset == "paper":
+        models = [Path(str(trained.source)) for trained in all_shipped(preset)]
     count = count or (PAPER_SKIES if full else DEFAULT_SKIES)
     chosen: list[tuple[Experiment, Path | None]] = []
     papers = [Experiment.of(noise) for noise in PAPER_BEAMS]

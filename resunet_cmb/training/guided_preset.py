@@ -29,7 +29,7 @@ _USUAL = Recipe(
     batch_size=2,  # on each device
     learning_rate=0.02,
     schedule=Schedule(epochs=8, steps_per_epoch=40, anneal=True),
-    adam={"beta_2": 0.99, "global_clipnorm": 1.0},
+    optimizer={"beta_2": 0.99, "global_clipnorm": 1.0},
     has_physics=True,
 )
 _RECIPES_FROM_NOISE = {
@@ -61,7 +61,7 @@ class GuidedLesson:
         return network
 
     def loss(self) -> dict[str, Any]:
-        from resunet_cmb.estimators.guided.band_loss import BandLoss
+        from resunet_cmb.estimators.band_loss import BandLoss
 
         return {name: BandLoss(self.batches.canvas) for name in FIELDS}
 
@@ -69,9 +69,9 @@ class GuidedLesson:
         data, size = self.plan.data, self.recipe.batch_size
         if data is None:
             return self.batches.simulated(self.experiments, size, Stream.TRAINING, first_step)
-        stream = data.batches("train", size, seed=self.plan.seed, first_step=first_step)
+        stream = data.stream(size, seed=self.plan.seed, first_step=first_step)
         stored = partial(self._stored, self.batches)
-        return map(stored, stream.as_numpy_iterator(), count(first_step))
+        return map(stored, stream, count(first_step))
 
     def validation(self) -> list[Batch]:
         data, size = self.plan.data, self.recipe.batch_size

@@ -1,17 +1,18 @@
 """The paper's recipe: a fixed set of tapered, standardised skies, Adam at 0.25, and MSE."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from resunet_cmb.common.flat_skies import Simulator, Stream, output_fields
-from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.flat_skies import Simulator, Sky, Stream, output_fields
+from resunet_cmb.common.geometry import Flat, eb_to_qu, qu_to_eb
 from resunet_cmb.common.io.datasets import Dataset
 from resunet_cmb.common.io.datasets.header import Example
 from resunet_cmb.common.io.datasets.writing import make_examples
+from resunet_cmb.common.learning.devices import prepared
 from resunet_cmb.common.learning.recipe import Batch, LazyBatches, Recipe, Schedule
 from resunet_cmb.evaluation.stored_skies import as_skies
 from resunet_cmb.simulation import PAPER_NULL_FRACTION, dataset_recipe
@@ -21,9 +22,17 @@ if TYPE_CHECKING:
     import keras
 
 PAPER_SKIES = 70_000
-_RECIPE = Recipe({"outputs": 4, "width": 64}, 32, 0.25, Schedule(epochs=1000, steps_per_epoch=0))
+_RECIPE = Recipe(
+    {"outputs": 4, "width": 64},
+    batch_size=32,
+    learning_rate=0.25,
+    schedule=Schedule(epochs=1000, steps_per_epoch=0, plateau_delta=1e-4),
+    advice='Without a GPU, `recipe="quick"` trains a narrower copy in a quarter of an hour.',
+)
 _TRAINING_PER_VALIDATION = 8
 _MOMENT_SKIES = 1000  # of the training split: they fix each deviation to about 1%
+
+Moments = dict[str, tuple[float, float]]
 
 
 class PaperLesson:
@@ -32,6 +41,7 @@ class PaperLesson:
         recipe = _RECIPE.changed(outputs=plan.outputs, **plan.changes)
         self.fields = output_fields(recipe.architecture["outputs"])
         self.batch_size = recipe.batch_size
+        self.make: Callable[[int], Example] | None = None  # of simulated skies
         self.data = plan.data or self._simulated()
         whole_split = max(len(self.data.split("train")) // self.batch_size, 1)
         self.recipe = recipe.changed(steps_per_epoch=plan.steps_per_epoch or whole_split)
@@ -46,10 +56,11 @@ class PaperLesson:
 
     def feed(self, first_step: int) -> Iterator[Batch]:
         options = {"seed": self.plan.seed, "first_step": first_step}
-        if self.plan.data is None:
-            return map(self._standardised, self.data.arrays("train", self.batch_size, **options))
-        stream = self.data.batches("train", self.batch_size, **options)
-        return map(self._standardised, stream.as_numpy_iterator())
+        if self.make is None:
+            stream = self.data.stream(self.batch_size, **options)
+            return prepared(self._standardised, stream, threads=True)
+        numbers = self.data.numbers("train", self.batch_size, **options)
+        return prepared(partial(_simulated_batch, self.make, self.moments), numbers)
 
     def validation(self) -> Sequence[Batch]:
         """The whole split, or as large a share of it as an epoch is of the training split."""
@@ -72,28 +83,22 @@ class PaperLesson:
         return in_physical_units(network, self.moments)
 
     @cached_property
-    def moments(self) -> dict[str, tuple[float, float]]:
+    def moments(self) -> Moments:
         """The mean and deviation of the tapered q, u and each output."""
         rows = self.data.split("train")[:_MOMENT_SKIES]
-        sums = np.zeros((2 + len(self.fields), 2))
+        names = ("q", "u", *self.fields)
+        sums = np.zeros((len(names), 2))
         for index in rows:
-            tapered = self._tapered(self.data.read([index])).values()
+            skies = as_skies(self.data, self.data.read([index]))
+            tapered = _tapered(skies, names, self.data.header.tapered).values()
             sums += [[maps.mean(dtype=float), np.mean(maps**2, dtype=float)] for maps in tapered]
         mean, square = sums.T / len(rows)
         deviation = np.sqrt(square - mean**2)
         pairs = zip(mean.tolist(), np.where(deviation > 0, deviation, 1).tolist(), strict=True)
-        return dict(zip(("q", "u", *self.fields), pairs, strict=True))
-
-    def _tapered(self, batch: Example) -> Example:
-        skies, taper = as_skies(self.data, batch), Flat().paper_taper()
-        return {name: getattr(skies, name) * taper for name in ("q", "u", *self.fields)}
+        return dict(zip(names, pairs, strict=True))
 
     def _standardised(self, batch: Example) -> Batch:
-        maps = {
-            name: (tapered - self.moments[name][0]) / self.moments[name][1]
-            for name, tapered in self._tapered(batch).items()
-        }
-        return np.stack([maps.pop("q"), maps.pop("u")], axis=-1), maps
+        return _standardised(as_skies(self.data, batch), self.moments, self.data.header.tapered)
 
     def _simulated(self) -> Dataset:
         """The same skies in every epoch, drawn again each time in place of 50 GB on disk."""
@@ -106,7 +111,32 @@ class PaperLesson:
             null_fields=("alpha",) if "alpha" in self.fields else ("kappa", "tau"),
         )
         count = plan.skies or PAPER_SKIES
-        header, make = dataset_recipe(
+        header, self.make = dataset_recipe(
             simulator, count=count, seed=plan.seed, stream=Stream.TRAINING
         )
-        return Dataset(Path("simulated skies"), header, partial(make_examples, make))
+        return Dataset(Path("simulated skies"), header, partial(make_examples, self.make))
+
+
+def _simulated_batch(make: Callable[[int], Example], moments: Moments, rows: list[int]) -> Batch:
+    return _standardised(Sky(**make_examples(make, rows)), moments, was_tapered=False)
+
+
+def _standardised(skies: Sky, moments: Moments, was_tapered: bool) -> Batch:
+    maps = {
+        name: (tapered - moments[name][0]) / moments[name][1]
+        for name, tapered in _tapered(skies, tuple(moments), was_tapered).items()
+    }
+    return np.stack([maps.pop("q"), maps.pop("u")], axis=-1), maps
+
+
+def _tapered(skies: Sky, names: tuple[str, ...], was_tapered: bool) -> Example:
+    """As in the authors' code, E is that of the tapered primordial Q and U.
+
+    A dataset that was stored tapered already holds its own target.
+    """
+    grid = Flat()
+    maps = {name: getattr(skies, name) * grid.paper_taper() for name in names}
+    if not was_tapered:
+        q, u = np.array(eb_to_qu(skies.e, 0 * skies.e, grid)) * grid.paper_taper()
+        maps["e"] = qu_to_eb(q, u, grid)[0].astype(np.float32)
+    return maps

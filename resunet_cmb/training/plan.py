@@ -11,6 +11,7 @@ from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.io.curves import chosen_spectra
 from resunet_cmb.common.io.datasets import Dataset
 from resunet_cmb.common.learning.devices import Devices
+from resunet_cmb.common.learning.recipe import QUICK
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.estimators.record import ARCHITECTURES
@@ -18,6 +19,7 @@ from resunet_cmb.evaluation.stored_skies import open_skies, recorded_spectra
 
 WIDEST_BEAM = 5.0  # arcmin: a run over a range of noise also covers the beams up to this
 _FEWEST_SKIES = 3
+_AUTHORS_ALPHA_AMPLITUDE = 0.12**2  # deg², in their code. Their paper rounds it.
 
 
 class Preset(NamedTuple):
@@ -27,7 +29,7 @@ class Preset(NamedTuple):
 
 PRESETS = {
     "guided": Preset(periodic=False, own_options=("stages", "noise_range")),
-    "paper": Preset(periodic=True, own_options=("outputs", "skies")),
+    "paper": Preset(periodic=True, own_options=("outputs", "skies", "recipe", "crop")),
 }
 
 
@@ -44,6 +46,8 @@ class Plan:
     test_skies: int = 1000
     noise_range: tuple[float, float] | None = None
     stages: int | None = None
+    recipe: str | None = None
+    crop: int | None = None
     outputs: int | None = None
     skies: int | None = None
     width: int | None = None
@@ -59,6 +63,10 @@ class Plan:
             for name in preset.own_options:
                 if other != self.preset and getattr(self, name) is not None:
                     raise ValueError(f'`{name}` is for `preset="{other}"` only.')
+        if self.recipe == QUICK and (self.data or self.skies):
+            raise ValueError("The quick recipe draws fresh skies of its own: drop `data`, `skies`.")
+        if self.crop and self.recipe != QUICK:
+            raise ValueError('`crop` is for `recipe="quick"` only.')
         if self.data is not None and (self.noise_range or self.skies):
             raise ValueError(
                 "A dataset fixes the skies and their noise: drop `skies`, `noise_range`."
@@ -85,6 +93,7 @@ class Plan:
         """What defines the run besides its recipe, as JSON. A resumed run must have the same."""
         return {
             "preset": self.preset,
+            "recipe": QUICK if self.recipe == QUICK else None,
             "experiment": str(self.experiment),
             "noise_range": self.noise_range,
             "spectra": self.spectra.digest,
@@ -118,6 +127,8 @@ def make_plan(
         return Plan(
             preset, experiment, recorded, skies.header.settings["periodic"], data=skies, **options
         )
+    if preset == "paper" and options.get("recipe") != QUICK and "alpha_spectrum" not in spectra:
+        spectra = {"alpha_amplitude": _AUTHORS_ALPHA_AMPLITUDE} | spectra
     chosen = chosen_spectra(**spectra)
     if "alpha" not in fields:
         chosen = replace(chosen, alpha=0 * chosen.alpha)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from resunet_cmb.common.instrument import Curve
 from resunet_cmb.common.learning.archive import save_archive
+from resunet_cmb.common.learning.recipe import QUICK
 from resunet_cmb.common.learning.run import train
 from resunet_cmb.common.notices import log
 from resunet_cmb.estimators.gains import measure_b_transfer, measure_gains
@@ -17,10 +18,12 @@ from resunet_cmb.models import Trained
 from resunet_cmb.training.guided_preset import GuidedLesson
 from resunet_cmb.training.paper_preset import PaperLesson
 from resunet_cmb.training.plan import WIDEST_BEAM, Plan
+from resunet_cmb.training.quick_recipe import QuickLesson
 
-_LESSONS: dict[str, type[GuidedLesson | PaperLesson]] = {
+_LESSONS: dict[str, type[GuidedLesson | PaperLesson | QuickLesson]] = {
     "guided": GuidedLesson,
     "paper": PaperLesson,
+    QUICK: QuickLesson,
 }
 
 
@@ -29,7 +32,7 @@ def train_resunet(plan: Plan, folder: Path, *, resume: bool = False) -> Study | 
 
     Of several hosts, only the first saves. The others return None.
     """
-    lesson = _LESSONS[plan.preset](plan)
+    lesson = _LESSONS[QUICK if plan.recipe == QUICK else plan.preset](plan)
     learnt = train(
         lesson,
         folder,

@@ -8,12 +8,13 @@ from tqdm import trange
 
 from resunet_cmb.common.geometry import Healpix
 from resunet_cmb.common.instrument import spherical_beam
+from resunet_cmb.common.learning.recipe import QUICK
 from resunet_cmb.common.notices import note
 from resunet_cmb.common.outputs import PathLike, require_file
 from resunet_cmb.common.plotting import Numbers
 from skyreconnet.inpainting import inpaint
 from skyreconnet.masks import SIMULATED_MASKS, fetch_planck_mask, named_mask
-from skyreconnet.network.storage import FillRecord, model_record
+from skyreconnet.network.storage import SHIPPED_MASKS, FillRecord, model_record, shipped_model
 from skyreconnet.skies import PAPER_VIEWING, TEST, numbered_sky
 from skyreconnet.spectra import auto_spectra
 from skyreconnet.training.feeds import PAPER_SPLIT
@@ -85,6 +86,10 @@ class Trials:
                 name = "circles" if kind == DISCS else self.mask or _planck_or_synthetic()
                 seen = named_mask(name, sphere, self.seed, self.mask_column)
             network = f"The {record.preset} network ({model.name if model else 'shipped'})"
+            if record.training.get("recipe") == QUICK:
+                network = (
+                    f"The paper's network (width {record.architecture['width']}, quick recipe)"
+                )
             mask = _MASK_LABELS.get(name, f"the mask {Path(name).name}")
             caption = f"{network} at {sphere}; {mask} ({1 - seen.mean():.0%} hidden)"
             self._trials[kind] = Trial(model, sphere, seen, caption)
@@ -108,6 +113,7 @@ def study(
     count: int | None,
     full: bool,
     seed: int,
+    preset: str | None = None,
     mask: PathLike | None = None,
     mask_column: str | None = None,
 ) -> Trials:
@@ -115,6 +121,13 @@ def study(
     count = count or (PAPER_SPLIT[-1] if full else DEFAULT_SKIES)
     if count < 3:
         raise ValueError("The covariances need at least 3 skies.")
+    if preset == "paper":
+        if mask is not None and mask != "galactic":
+            raise ValueError(
+                "The shipped copy of the paper's network learnt the synthetic Galactic mask. For "
+                "another `mask`, train one with train_skyreconnet and give it as `model`."
+            )
+        models = [shipped_model(preset=preset, mask=name) for name in SHIPPED_MASKS]
     for model in models:
         if not isinstance(model_record(model).grid, Healpix):
             raise ValueError(f"{model} was trained on images. The figures need a HEALPix model.")

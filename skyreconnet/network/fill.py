@@ -10,7 +10,7 @@ import numpy as np
 
 from resunet_cmb.common.geometry import Flat, Healpix, Lattice, lattice_of
 from resunet_cmb.common.notices import log
-from skyreconnet.network.storage import SHIPPED_MODEL, FillRecord, load_model, model_record
+from skyreconnet.network.storage import FillRecord, load_model, model_record, shipped_model
 
 if TYPE_CHECKING:
     import keras
@@ -51,7 +51,7 @@ def record_of(model: Any) -> FillRecord | None:
 
 def opened(model: Any) -> "keras.Model":
     if _is_path(model):
-        path = Path(model or SHIPPED_MODEL).resolve()
+        path = Path(model or shipped_model()).resolve()
         return _loaded(path, path.stat().st_mtime_ns)
     if [getattr(x, "name", None) for x in getattr(model, "inputs", [])] != ["sky", "mask"]:
         raise ValueError("`model` takes a SkyReconNet from skyreconnet.load_model, or its path.")

@@ -11,13 +11,14 @@ import numpy as np
 from resunet_cmb.common.geometry import Healpix, Lattice, lattice_of
 from resunet_cmb.common.learning.archive import Record, load_archive
 from resunet_cmb.common.outputs import PathLike
-from skyreconnet.network.designs import DESIGNS
+from skyreconnet.network.designs import DESIGNS, FOREGROUND
 
 if TYPE_CHECKING:
     import keras
 
 _TRAINED = Path(__file__).parents[1] / "trained"
-SHIPPED_MODEL, SHIPPED_FOREGROUND = _TRAINED / "fast_nside64.keras", _TRAINED / "foreground.keras"
+_SHIPPED = {"fast": "fast_nside64", "paper": "paper_nside64_{mask}", FOREGROUND: "foreground"}
+SHIPPED_MASKS = ("circles", "galactic")  # each has a copy of the paper's network
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +55,21 @@ class FillRecord(Record):
         return {"grid": grid, "only_mask": only_mask}
 
 
+def shipped_model(*, preset: str = "fast", mask: str = "circles") -> Path:
+    """Return the path of a shipped network: "fast", "foreground" or "paper".
+
+    The last is the paper's architecture, narrower and trained by our quick recipe. It serves only
+    Nside 64 and the `mask` that it learnt, "circles" or "galactic": see its `record.only_mask`.
+    """
+    for name, given, known in (("preset", preset, _SHIPPED), ("mask", mask, SHIPPED_MASKS)):
+        if given not in known:
+            raise ValueError(f"`{name}` must be one of {', '.join(known)}, not {given!r}.")
+    return _TRAINED / f"{_SHIPPED[preset].format(mask=mask)}.keras"
+
+
 def model_record(path: PathLike | None) -> FillRecord:
     """Return the record of a saved model, or of the shipped one, without loading Keras."""
-    return FillRecord.read(path or SHIPPED_MODEL)
+    return FillRecord.read(path or shipped_model())
 
 
 def load_model(path: PathLike | None = None) -> "keras.Model":
@@ -67,6 +80,6 @@ def load_model(path: PathLike | None = None) -> "keras.Model":
     record = model_record(path)
     import skyreconnet.network.architectures  # noqa: F401  (registers the layers)
 
-    model = load_archive(path or SHIPPED_MODEL, record)
+    model = load_archive(path or shipped_model(), record)
     model.jit_compile = record.preset in DESIGNS and DESIGNS[record.preset].has_physics
     return model

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import trange
@@ -12,6 +13,7 @@ from tqdm import trange
 from resunet_cmb.common.geometry import Healpix, Lattice, lattice_of
 from resunet_cmb.common.io.datasets import Dataset, open_dataset
 from resunet_cmb.common.io.datasets.reading import FORMATS
+from resunet_cmb.common.learning.devices import prepared
 from resunet_cmb.common.skymap import is_gap
 from skyreconnet.observed import fitted_trend, require_supported
 from skyreconnet.skies import (
@@ -20,18 +22,21 @@ from skyreconnet.skies import (
     PAPER_VIEWING,
     TRAINING,
     VALIDATION,
+    Viewing,
     numbered_sky,
     varied_viewing,
 )
 from skyreconnet.training.examples import looks_gaussian, read_examples
 
 Batch = tuple[tuple[np.ndarray, np.ndarray], np.ndarray]
+Maps = np.ndarray | Callable[[], np.ndarray]  # [n, size], or what makes them
 DrawMask = Callable[[np.random.Generator], np.ndarray]
 
 PAPER_SPLIT = 850, 150, 200
 MIN_EXAMPLES, MAX_VALIDATION = 5, 150
 MAP_NAMES = ("t", "sky", "maps", "images")
 MINIATURE_NSIDE = 32
+_QUICK_NOISE = 4.0  # µK in a pixel, at most
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,12 @@ class TrainingData:
 
     grid: Lattice
     description: str
-    training: Callable[[int, int], Iterator[np.ndarray]]  # batch size, first step -> [n, size]
+    training: Callable[[int, int], Iterator[Maps]]  # from the batch size and the first step
     training_count: int | None  # None if no map is shown twice
     validation: Sequence[np.ndarray]
     test: Sequence[np.ndarray] | None  # None to score on simulated skies
     gaussian: bool = True
+    simulated: bool = False  # so that other processes can make the maps
     shrink: int = 1  # the maps are miniatures of those that the network is for
 
     @property
@@ -56,10 +62,7 @@ def fresh_skies(sphere: Healpix, seed: int, *, miniature: bool) -> TrainingData:
     """No weight of the fast network depends on Nside, so it can learn on smaller spheres."""
     shrink = max(1, sphere.nside // MINIATURE_NSIDE) if miniature else 1
     small = Healpix(sphere.nside // shrink)
-
-    def sky(stream: int, index: int) -> np.ndarray:
-        return numbered_sky(small, partial(varied_viewing, shrink=shrink), seed, stream, index)[0]
-
+    sky = partial(_sky, small, partial(varied_viewing, shrink=shrink), seed)
     description = (
         "fresh simulated skies round Planck 2018, with beams of 0 to 3 pixels and 0.7 to 30 µK of "
         "noise a pixel, a quarter of them averaged from a finer map"
@@ -67,20 +70,39 @@ def fresh_skies(sphere: Healpix, seed: int, *, miniature: bool) -> TrainingData:
     if shrink > 1:
         description += f", as miniatures of {small} with the same statistics from pixel to pixel"
     validation = [sky(VALIDATION, index) for index in range(16 * shrink**2)]
-    training = _in_turn(partial(sky, TRAINING))
-    return TrainingData(small, description, training, None, validation, None, shrink=shrink)
+    training = partial(_in_turn, partial(sky, TRAINING))
+    return TrainingData(
+        small, description, training, None, validation, None, simulated=True, shrink=shrink
+    )
 
 
 def paper_skies(sphere: Healpix, seed: int) -> TrainingData:
-    @cache
-    def sky(stream: int, index: int) -> np.ndarray:
-        return numbered_sky(sphere, PAPER_VIEWING, seed, stream, index)[0].astype(np.float32)
-
+    sky = partial(_sky, sphere, PAPER_VIEWING, seed)
     training, validation, _ = PAPER_SPLIT
     description = f"{training} noiseless simulated skies round Planck 2018, with a one-pixel beam"
-    shuffled = _shuffled(partial(sky, TRAINING), training, seed)
+    shuffled = partial(_in_turn, partial(_shuffled, partial(sky, TRAINING), training, seed))
     held_out = [sky(VALIDATION, index) for index in range(validation)]
-    return TrainingData(sphere, description, shuffled, training, held_out, None)
+    return TrainingData(sphere, description, shuffled, training, held_out, None, simulated=True)
+
+
+def quick_skies(sphere: Healpix, seed: int) -> TrainingData:
+    """The paper's skies, but never twice and with some noise, so that real maps are in reach."""
+    sky = partial(_sky, sphere, _quick_viewing, seed)
+    description = (
+        "fresh simulated skies round Planck 2018, with a one-pixel beam and up to "
+        f"{_QUICK_NOISE:g} µK of noise a pixel"
+    )
+    training = partial(_in_turn, partial(sky, TRAINING))
+    held_out = [sky(VALIDATION, index) for index in range(16)]
+    return TrainingData(sphere, description, training, None, held_out, None, simulated=True)
+
+
+def _quick_viewing(rng: np.random.Generator) -> Viewing:
+    return Viewing(pixel_noise=rng.uniform(0, _QUICK_NOISE))
+
+
+def _sky(sphere: Healpix, viewing: Any, seed: int, stream: int, index: int) -> np.ndarray:
+    return numbered_sky(sphere, viewing, seed, stream, index)[0]
 
 
 def stored_maps(paths: Sequence[Path], seed: int, test_maps: int) -> TrainingData:
@@ -101,7 +123,7 @@ def stored_maps(paths: Sequence[Path], seed: int, test_maps: int) -> TrainingDat
     held_out = max(1, round(0.15 * len(maps)))
     training = len(maps) - 2 * held_out
     description = f"{training} maps of {grid} from {', '.join(path.name for path in paths[:3])}"
-    shuffled = _shuffled(maps.__getitem__, training, seed)
+    shuffled = partial(_in_turn, partial(_shuffled, maps.__getitem__, training, seed))
     validation = maps[training:-held_out][:MAX_VALIDATION]
     test = maps[-held_out:][:test_maps]
     gaussian = looks_gaussian(grid, maps[0])
@@ -131,8 +153,8 @@ def _streamed(dataset: Dataset, seed: int, test_maps: int) -> TrainingData:
                 raise ValueError(f"Map {row} of {path} has gaps or is blank. Train on whole maps.")
 
     def batches(size: int, first_step: int) -> Iterator[np.ndarray]:
-        stream = dataset.batches("train", size, seed=seed, first_step=first_step)
-        return (batch[name].reshape(size, -1) for batch in stream.as_numpy_iterator())
+        stream = dataset.stream(size, seed=seed, first_step=first_step)
+        return (batch[name].reshape(size, -1) for batch in stream)
 
     training = len(dataset.split("train"))
     return TrainingData(
@@ -149,9 +171,16 @@ def _streamed(dataset: Dataset, seed: int, test_maps: int) -> TrainingData:
 def training_batches(
     data: TrainingData, draw_mask: DrawMask, size: int, seed: int, first_step: int
 ) -> Iterator[Batch]:
-    """Yield batches for ever. Each depends only on the seed and its step."""
-    for step, maps in enumerate(data.training(size, first_step), first_step):
-        yield _batch(data.grid, maps, draw_mask, np.random.default_rng([seed, MASKS, 1, step]))
+    """Return endless batches. Each depends only on the seed and its step."""
+    jobs = enumerate(data.training(size, first_step), first_step)
+    make = partial(_training_batch, data.grid, draw_mask, seed)
+    return prepared(make, jobs, threads=not data.simulated)
+
+
+def _training_batch(grid: Lattice, draw_mask: DrawMask, seed: int, job: tuple[int, Maps]) -> Batch:
+    step, maps = job
+    rng = np.random.default_rng([seed, MASKS, 1, step])
+    return _batch(grid, maps() if callable(maps) else maps, draw_mask, rng)
 
 
 def validation_batches(
@@ -179,20 +208,17 @@ def _batch(
     return (target * mask, mask), target
 
 
-def _in_turn(shown: Callable[[int], np.ndarray]) -> Callable[[int, int], Iterator[np.ndarray]]:
-    def batches(size: int, first_step: int) -> Iterator[np.ndarray]:
-        for step in count(first_step):
-            yield np.array([shown(step * size + index) for index in range(size)])
+def _in_turn(shown: Callable[[int], np.ndarray], size: int, first_step: int) -> Iterator[Maps]:
+    for step in count(first_step):
+        yield partial(_stacked, shown, range(step * size, (step + 1) * size))
 
-    return batches
+
+def _stacked(shown: Callable[[int], np.ndarray], positions: range) -> np.ndarray:
+    return np.array([shown(position) for position in positions])
 
 
 def _shuffled(
-    example: Callable[[int], np.ndarray], examples: int, seed: int
-) -> Callable[[int, int], Iterator[np.ndarray]]:
-    def shown(position: int) -> np.ndarray:
-        epoch, index = divmod(position, examples)
-        order = np.random.default_rng([seed, ORDER, epoch]).permutation(examples)
-        return example(int(order[index]))
-
-    return _in_turn(shown)
+    example: Callable[[int], np.ndarray], examples: int, seed: int, position: int
+) -> np.ndarray:
+    epoch, index = divmod(position, examples)
+    return example(int(np.random.default_rng([seed, ORDER, epoch]).permutation(examples)[index]))

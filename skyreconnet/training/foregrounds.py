@@ -11,6 +11,7 @@ import numpy as np
 
 from resunet_cmb.common.geometry import Flat, Healpix, Lattice
 from resunet_cmb.common.learning.recipe import Batch, Recipe, Schedule
+from resunet_cmb.common.workers import progress
 from skyreconnet.filaments import filamentary_map
 from skyreconnet.inpainting import inpaint
 from skyreconnet.masks import scattered_holes
@@ -28,14 +29,11 @@ RECIPE = Recipe(
     {"width": 16, "kernel_size": 3, "levels": 2},
     batch_size=8,
     learning_rate=3e-3,
-    schedule=Schedule(15, 400, plateau_patience=15, stop_patience=15, anneal=True),
-    adam={"global_clipnorm": 1.0},
+    schedule=Schedule.annealed(epochs=15, steps_per_epoch=400),
+    optimizer={"global_clipnorm": 1.0},
 )
-GRIDS: tuple[Lattice, ...] = (
-    Healpix(64),
-    Healpix(32),
-    Flat((192, 192)),
-)  # it is scored on the first
+# It is scored on the first.
+GRIDS: tuple[Lattice, ...] = (Healpix(64), Healpix(32), Flat((192, 192)))
 DESCRIPTION = "simulated filamentary foregrounds, on spheres and on images"
 
 _TILES_A_MAP, _MOST_MAPS = 300, 150  # shown in a run, and made on each grid
@@ -61,6 +59,9 @@ class ForegroundLesson:
         return log_error_ratio
 
     def feed(self, first_step: int) -> Iterator[Batch]:
+        maps = [(grid, index) for grid in GRIDS for index in range(self.maps)]
+        for grid, index in progress(maps, "Filling the training maps", len(maps)):
+            _solved(grid, self.seed, TRAINING, index)  # now, or the first steps' pace would mislead
         return (self._batch(TRAINING, self.maps, step) for step in count(first_step))
 
     def validation(self) -> list[Batch]:

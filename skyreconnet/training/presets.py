@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.common.geometry import Healpix
+from resunet_cmb.common.geometry import Healpix, Lattice
 from resunet_cmb.common.learning.recipe import Batch, Recipe, Schedule
 from skyreconnet.masks import varied_mask
 from skyreconnet.network.designs import DESIGNS, PAPER_WIDTH
@@ -31,6 +32,15 @@ _PAPER = Recipe(
         stop_patience=250,
         stop_only_at_floor=True,
     ),
+    advice='Without a GPU, `recipe="quick"` trains a narrower copy in an hour.',
+)
+_QUICK = Recipe(
+    {"width": 8, "kernel_size": 3},
+    batch_size=2,
+    learning_rate=3e-3,
+    schedule=Schedule.annealed(epochs=20, steps_per_epoch=200),
+    optimizer={"adam_beta_2": 0.99, "weight_decay": 0.05},
+    muon=True,
 )
 # On a Gaussian sky the best fill is linear, so the filter steps do most of the work.
 _GAUSSIAN = Recipe(
@@ -38,7 +48,7 @@ _GAUSSIAN = Recipe(
     batch_size=4,
     learning_rate=3e-3,
     schedule=Schedule(10, 100, plateau_patience=6, stop_patience=20, anneal=True),
-    adam={"global_clipnorm": 0.1},
+    optimizer={"global_clipnorm": 0.1},
     has_physics=True,
 )
 _OTHER_SKIES = _GAUSSIAN.changed(
@@ -47,10 +57,12 @@ _OTHER_SKIES = _GAUSSIAN.changed(
 _IMAGES = _OTHER_SKIES.changed(batch_size=8)
 
 
-def recipe_for(preset: str, data: feeds.TrainingData, replicas: int, **changes: Any) -> Recipe:
+def recipe_for(
+    preset: str, data: feeds.TrainingData, replicas: int, quick: bool = False, **changes: Any
+) -> Recipe:
     """Return a preset's recipe for these maps, with the user's changes."""
     if not DESIGNS[preset].has_physics:
-        recipe = _PAPER
+        recipe = _QUICK if quick else _PAPER
     elif not isinstance(data.grid, Healpix):
         recipe = _IMAGES
     elif not data.gaussian:
@@ -87,14 +99,20 @@ class FillLesson:
 
     def feed(self, first_step: int) -> Iterator[Batch]:
         size = self.recipe.batch_size
-        return feeds.training_batches(self.data, self._draw_mask, size, self.seed, first_step)
+        return feeds.training_batches(self.data, self._masks, size, self.seed, first_step)
 
     def validation(self) -> list[Any]:
         size = self.recipe.batch_size
-        return feeds.validation_batches(self.data, self._draw_mask, size, self.seed)
+        return feeds.validation_batches(self.data, self._masks, size, self.seed)
 
-    def _draw_mask(self, rng: np.random.Generator) -> np.ndarray:
-        always = DESIGNS[self.preset].learns_one_mask
-        if self.mask is not None and (always or rng.random() < _OWN_MASK_SHARE):
-            return self.mask
-        return varied_mask(self.data.grid, rng)
+    @property
+    def _masks(self) -> feeds.DrawMask:
+        return partial(_draw_mask, self.data.grid, self.mask, DESIGNS[self.preset].learns_one_mask)
+
+
+def _draw_mask(
+    grid: Lattice, own: np.ndarray | None, always: bool, rng: np.random.Generator
+) -> np.ndarray:
+    if own is not None and (always or rng.random() < _OWN_MASK_SHARE):
+        return own
+    return varied_mask(grid, rng)

@@ -10,7 +10,7 @@ import numpy as np
 from resunet_cmb.common.geometry import Flat, Healpix, Lattice
 from resunet_cmb.common.learning.archive import save_archive
 from resunet_cmb.common.learning.devices import Devices
-from resunet_cmb.common.learning.recipe import Recipe
+from resunet_cmb.common.learning.recipe import QUICK, Recipe
 from resunet_cmb.common.learning.run import Learnt, train
 from skyreconnet.masks import named_mask, varied_mask
 from skyreconnet.network.designs import DESIGNS, FOREGROUND, TILE, require_trainable
@@ -50,6 +50,7 @@ def train_and_score(
     material: Material,
     *,
     preset: str,
+    recipe_name: str | None = None,
     nside: int | None,
     resume: bool,
     devices: Devices,
@@ -59,6 +60,9 @@ def train_and_score(
 
     Of several hosts, only the first saves and scores. The others return None.
     """
+    if recipe_name and preset != "paper":
+        raise ValueError('`recipe` is for `preset="paper"` only.')
+    quick = recipe_name == QUICK
     if preset == FOREGROUND:
         return _train_foreground(folder, material, nside, resume, devices, changes)
     one_mask, seed = DESIGNS[preset].learns_one_mask, material.seed
@@ -67,7 +71,7 @@ def train_and_score(
         sphere = Healpix(nside or 64)
         require_trainable(preset, sphere)
         if one_mask:
-            data = feeds.paper_skies(sphere, seed)
+            data = (feeds.quick_skies if quick else feeds.paper_skies)(sphere, seed)
         else:
             data = feeds.fresh_skies(sphere, seed, miniature=material.mask is None)
     elif nside is not None and data.grid != Healpix(nside):
@@ -76,13 +80,14 @@ def train_and_score(
     if one_mask:
         material = replace(material, mask=material.mask or "circles")
     mask = material.seen(data.grid)
-    recipe = recipe_for(preset, data, devices.replicas, **changes)
+    recipe = recipe_for(preset, data, devices.replicas, quick, **changes)
     kinds = ["varied"] * (not one_mask) + ([Path(material.mask).name] if material.mask else [])
     masks = " and ".join(kinds)
     settings = {
         "training_skies": data.description,
         "training_masks": masks,
         "preset": preset,
+        "recipe": QUICK if quick else None,
         "map_shape": data.model_grid.shape,
         "mask_column": material.mask_column,
     }

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 
+from resunet_cmb.common.learning.muon import ConvolutionMuon
 from tests.common import small_training
 from tests.common.small_training import batch, train
 
@@ -32,6 +33,24 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     )
     assert history == expected
     np.testing.assert_equal(resumed.get_weights(), whole.get_weights())
+
+
+def test_a_run_goes_on_across_jobs_that_are_shorter_than_an_epoch(tmp_path):
+    whole, expected = train(tmp_path / "whole", epochs=3)
+    for _ in range(12):  # each takes one step
+        train(tmp_path, epochs=3, schedule={"anneal": True, "minutes": 1e-9}, resume=True)
+    resumed, history = train(tmp_path, epochs=3, resume=True)
+    assert [row["val_loss"] for row in history] == [row["val_loss"] for row in expected]
+    np.testing.assert_equal(resumed.get_weights(), whole.get_weights())
+
+
+def test_muon_steps_every_direction_of_a_kernel_alike():
+    kernel = keras.Variable(np.zeros((3, 3, 4, 6), np.float32))
+    gradient = np.random.default_rng(0).normal(size=kernel.shape) * np.geomspace(1, 30, 6)
+    ConvolutionMuon(1.0).apply([keras.ops.convert_to_tensor(gradient, "float32")], [kernel])
+    left, _, right = np.linalg.svd(gradient.reshape(-1, 6), full_matrices=False)
+    along = np.diag(left.T @ -kernel.numpy().reshape(-1, 6) @ right.T)
+    assert 0 < along.max() < 2 * along.min()
 
 
 def test_training_stops_early_at_its_best_weights(tmp_path):

@@ -11,7 +11,6 @@ from resunet_cmb.common.notices import Note
 from skyreconnet import inpaint
 from skyreconnet.filaments import filamentary_map
 from skyreconnet.masks import named_mask, scattered_holes
-from skyreconnet.network.storage import SHIPPED_FOREGROUND
 from skyreconnet.network.strips import TileCover
 from skyreconnet.network.whitened import WhitenedTile
 from skyreconnet.skies import TEST, TEST_VIEWING, numbered_sky
@@ -81,7 +80,7 @@ def test_it_is_the_default_for_a_foreground_on_a_surveys_image_with_zeros_outsid
 
 def test_a_foreground_network_that_does_harm_is_refused_or_passed_over(monkeypatch):
     sky, seen = masked(Flat((100, 140)), 0)
-    model = skyreconnet.load_model(SHIPPED_FOREGROUND)
+    model = skyreconnet.load_model(skyreconnet.shipped_model(preset="foreground"))
     last = model.get_layer("unet1_out")
     last.set_weights([-5 * weight for weight in last.get_weights()])
     with pytest.raises(ValueError, match="hidden as a trial"):

@@ -75,7 +75,7 @@ class Healpix:
         """Only a power of two has a NESTED ordering."""
         return self.nside & (self.nside - 1) == 0
 
-    @cached_property
+    @property  # not cached, since it could not then be sent to another process
     def base(self) -> ducc0.healpix.Healpix_Base:
         return ducc0.healpix.Healpix_Base(self.nside, "RING")
 

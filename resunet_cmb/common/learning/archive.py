@@ -78,9 +78,12 @@ def save_archive(model: "keras.Model", record: Record, path: PathLike) -> None:
     """Save `model` with `record` as one more member of the archive, which Keras ignores."""
     with atomic_write(path) as partial:
         model.save(partial)
-        with zipfile.ZipFile(partial, "a", zipfile.ZIP_DEFLATED) as archive:
-            text = json.dumps(record.stored(), default=lambda array: array.tolist())
-            archive.writestr(RECORD_MEMBER, text)
+        with zipfile.ZipFile(partial) as archive:  # which Keras leaves uncompressed
+            members: dict[str, Any] = {name: archive.read(name) for name in archive.namelist()}
+        members[RECORD_MEMBER] = json.dumps(record.stored(), default=lambda array: array.tolist())
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in members.items():
+                archive.writestr(name, content)
 
 
 def load_archive(path: PathLike, record: Record) -> "keras.Model":

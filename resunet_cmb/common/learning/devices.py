@@ -2,10 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+from resunet_cmb.common.workers import Job, Result, available_cores, ordered_map
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,26 @@ class Devices:
         if len(devices) < self.count:
             raise ValueError(f"`devices` is {self.count}, and this machine has {len(devices)}.")
         return devices[: self.count]
+
+
+def has_gpu() -> bool:
+    import keras
+
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return bool(jax.default_backend() != "cpu")
+    import tensorflow as tf
+
+    return bool(tf.config.list_physical_devices("GPU"))
+
+
+def prepared(
+    make: Callable[[Job], Result], jobs: Iterable[Job], *, threads: bool = False
+) -> Iterator[Result]:
+    """Yield `make(job)` in order. The cores that a GPU leaves idle work ahead of it."""
+    workers = max(available_cores() - 1, 1) if has_gpu() else 1
+    return ordered_map(make, jobs, workers=workers, threads=threads)
 
 
 def own_share(batch: Any, devices: Devices) -> Any:

@@ -1,11 +1,13 @@
 """How a network is trained, as plain data. It loads no Keras."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 CHECKPOINT = "checkpoint.npz"  # in a training run's folder
 HISTORY = "history.csv"
+QUICK = "quick"  # our recipe for a paper's network
 
 Batch = tuple[Any, ...]
 Feed = Callable[[int], Iterable[Batch]]
@@ -20,11 +22,20 @@ class Schedule:
     steps_per_epoch: int
     plateau_patience: int = 3
     plateau_factor: float = 0.5
+    plateau_delta: float = 0.0  # a smaller gain than this is none
     min_learning_rate: float = 0.0
     stop_patience: int = 10
     stop_only_at_floor: bool = False  # count stop_patience only at min_learning_rate
     anneal: bool = False  # also lower the rate along a half cosine over the epochs
     minutes: float | None = None  # stop after the first step that ends later than this
+
+    @classmethod
+    def annealed(cls, epochs: int, steps_per_epoch: int) -> "Schedule":
+        """One that runs its whole course, whatever the validation loss does."""
+        never = sys.maxsize
+        return cls(
+            epochs, steps_per_epoch, plateau_patience=never, stop_patience=never, anneal=True
+        )
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,9 @@ class Recipe:
     batch_size: int
     learning_rate: float
     schedule: Schedule
-    adam: dict[str, float] = field(default_factory=dict)  # where it departs from Keras's defaults
+    optimizer: dict[str, float] = field(default_factory=dict)  # its departures from the defaults
+    muon: bool = False  # in place of Adam
+    advice: str = ""  # for a user whom a CPU would keep waiting
     has_physics: bool = False  # its transforms need float32, and gain from XLA even on a CPU
 
     def changed(self, **options: Any) -> "Recipe":

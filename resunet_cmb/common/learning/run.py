@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from resunet_cmb.common.learning.devices import Devices
+from resunet_cmb.common.learning.devices import Devices, has_gpu
 from resunet_cmb.common.learning.recipe import Batch, Recipe
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def train(
     resume: bool,
     devices: Devices,
 ) -> Learnt:
-    """Fit a network with Adam, keeping its history and checkpoint in `folder`.
+    """Fit a network, keeping its history and checkpoint in `folder`.
 
     `settings` is what defines the run besides its recipe and seed, as JSON.
     """
@@ -62,10 +62,12 @@ def train(
         import keras
 
         from resunet_cmb.common.learning.fit import fit
+        from resunet_cmb.common.learning.muon import ConvolutionMuon
 
         keras.utils.set_random_seed(seed % 2**32)  # Keras draws initial weights from global state
         model = lesson.build()
-        optimizer = keras.optimizers.Adam(recipe.learning_rate, **recipe.adam)
+        kind = ConvolutionMuon if recipe.muon else keras.optimizers.Adam
+        optimizer = kind(recipe.learning_rate, **recipe.optimizer)
         xla = devices.jit_compile(on_cpu=recipe.has_physics)
         model.compile(optimizer, lesson.loss(), jit_compile=xla)
         history = fit(
@@ -77,5 +79,6 @@ def train(
             resume=resume,
             settings=settings,
             devices=devices,
+            advice="" if has_gpu() else recipe.advice,
         )
         return Learnt(model.get_weights(), history, int(optimizer.iterations.numpy()), settings)

@@ -61,9 +61,24 @@ class Dataset:
         Without a seed this goes once through the split, in order. With one it is endless, and
         shuffles each pass anew.
         """
+        return map(self.read, self.numbers(split, batch_size, seed=seed, first_step=first_step))
+
+    def numbers(
+        self, split: str, batch_size: int, *, seed: int | None = None, first_step: int = 0
+    ) -> Iterator[list[int]]:
+        """Yield the numbers of the examples in each of those batches."""
         order = _order(self.split(split), seed, first_step * batch_size)
         while indices := list(islice(order, batch_size)):
-            yield self.read(indices)
+            yield indices
+
+    def stream(self, batch_size: int, *, seed: int, first_step: int) -> Iterator[Example]:
+        """The endless training batches, through `tf.data` where TensorFlow is what trains."""
+        import keras
+
+        if keras.backend.backend() != "tensorflow":
+            return self.arrays("train", batch_size, seed=seed, first_step=first_step)
+        batches = self.batches("train", batch_size, seed=seed, first_step=first_step)
+        return iter(batches.as_numpy_iterator())
 
     def batches(
         self, split: str, batch_size: int, *, seed: int | None = None, first_step: int = 0

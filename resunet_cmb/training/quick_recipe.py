@@ -1,0 +1,131 @@
+"""Our quick recipe for the paper's ResUNet: crops of fresh skies whose faint fields start loud."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, count, islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from resunet_cmb.common.flat_skies import Simulator, Stream, output_fields
+from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.learning.devices import prepared
+from resunet_cmb.common.learning.recipe import Batch, Recipe, Schedule
+from resunet_cmb.estimators.quadratic.forecasts import forecast
+from resunet_cmb.training.plan import Plan
+
+if TYPE_CHECKING:
+    import keras
+
+_RECIPE = Recipe(
+    {"outputs": 4, "width": 16, "crop": 32},
+    batch_size=16,
+    learning_rate=3e-3,
+    schedule=Schedule.annealed(epochs=20, steps_per_epoch=250),
+    optimizer={"adam_beta_2": 0.99, "weight_decay": 0.05},
+    muon=True,
+)
+_LOUDNESS = {"alpha": 15.0, "kappa": 2.0, "tau": 15.0}  # at the start
+_FADE = (0.1, 0.6)  # the shares of the run between which it falls to 1
+_FAINT = ("alpha", "tau")
+_FIELD_WEIGHTS = {"alpha": 1.0, "kappa": 1.0, "tau": 0.5, "e": 0.3}
+_LEAST_RECOVERED = 0.1
+_MOMENT_SKIES, _VALIDATION_SKIES = 64, 32
+
+
+@dataclass(frozen=True)
+class Crops:
+    """Batches of squares, each from another sky. A set of skies serves until it is used up.
+
+    Skies come in pairs that differ in the signs of α and τ alone. The estimate of a faint field
+    is mostly noise, which is the same in both, so that it cancels from the gradient.
+    """
+
+    simulator: Simulator
+    deviations: dict[str, float]  # of q and each output
+    side: int
+    batch_size: int
+    seed: int
+    steps: int  # of the whole run
+
+    @property
+    def per_sky(self) -> int:
+        return (self.simulator.grid.shape[0] // self.side) ** 2
+
+    def training(self, turn: int) -> list[Batch]:
+        left = np.interp(turn * self.per_sky / self.steps, _FADE, (1, 0))
+        loudness = {name: first**left for name, first in _LOUDNESS.items()}
+        return self.batches(turn, Stream.TRAINING, loudness)
+
+    def batches(self, turn: int, stream: Stream, loudness: dict[str, float]) -> list[Batch]:
+        """The `per_sky` batches of one set of skies. The targets do not grow with loudness."""
+        signs = loudness, loudness | {name: -loudness.get(name, 1) for name in _FAINT}
+        skies = [
+            self.simulator.sky(self.seed, row // 2, stream=stream, scale=signs[row % 2])
+            for row in range(turn * self.batch_size, (turn + 1) * self.batch_size)
+        ]
+        maps = {
+            name: np.array([sky.qu if name == "q" else getattr(sky, name) for sky in skies])
+            / np.float32(deviation * loudness.get(name, 1))
+            for name, deviation in self.deviations.items()
+        }
+        qu, starts = maps.pop("q"), range(0, self.simulator.grid.shape[0], self.side)
+        squares = [np.s_[:, y : y + self.side, x : x + self.side] for y in starts for x in starts]
+        return [(qu[square], {name: maps[name][square] for name in maps}) for square in squares]
+
+
+class QuickLesson:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.recipe = _RECIPE.changed(outputs=plan.outputs, crop=plan.crop, **plan.changes)
+        self.fields = output_fields(self.recipe.architecture["outputs"])
+        self.side = self.recipe.architecture["crop"]
+
+    @cached_property
+    def crops(self) -> Crops:
+        simulator, schedule = self.plan.patch.simulator(self.plan.spectra), self.recipe.schedule
+        skies = simulator.skies(0, range(_MOMENT_SKIES), stream=Stream.TRAINING)
+        deviations = {name: float(getattr(skies, name).std()) or 1 for name in ("q", *self.fields)}
+        steps = schedule.epochs * schedule.steps_per_epoch
+        return Crops(
+            simulator, deviations, self.side, self.recipe.batch_size, self.plan.seed, steps
+        )
+
+    def build(self, side: int | None = None) -> "keras.Model":
+        from resunet_cmb.estimators.paper import build_resunet
+
+        width = self.recipe.architecture["width"]
+        return build_resunet(len(self.fields), width, side=side or self.side, dropout=0)
+
+    def loss(self) -> dict[str, Any]:
+        from resunet_cmb.estimators.band_loss import CropLoss
+
+        grid = Flat((self.side, self.side))
+        return {name: CropLoss(grid, self._importance(name, grid)) for name in self.fields}
+
+    def feed(self, first_step: int) -> Iterator[Batch]:
+        turn, used = divmod(first_step, self.crops.per_sky)
+        return islice(chain.from_iterable(prepared(self.crops.training, count(turn))), used, None)
+
+    def validation(self) -> Sequence[Batch]:
+        turns = range(-(-_VALIDATION_SKIES // self.recipe.batch_size))
+        made = (self.crops.batches(turn, Stream.VALIDATION, {}) for turn in turns)
+        return list(islice(chain.from_iterable(made), self.recipe.schedule.steps_per_epoch))
+
+    def for_users(self, weights: list[np.ndarray]) -> "keras.Model":
+        from resunet_cmb.estimators.paper import in_physical_units
+
+        network = self.build(Flat().shape[0])
+        network.set_weights(weights)
+        moments = {name: (0.0, deviation) for name, deviation in self.crops.deviations.items()}
+        return in_physical_units(network, moments | {"u": moments["q"]}, taper_first=False)
+
+    def _importance(self, name: str, grid: Flat) -> np.ndarray:
+        """Weights 1 / ρ² on the modes, with which a change in the loss is one in ln N_L."""
+        recovered = np.ones(grid.shape)
+        if name != "e":
+            signal = grid.on_modes(getattr(self.plan.spectra, name))
+            noise = grid.on_modes(forecast(self.plan.experiment, self.plan.spectra).plain[name])
+            recovered = np.divide(signal, signal + noise, out=recovered, where=signal + noise > 0)
+        return _FIELD_WEIGHTS[name] / np.maximum(recovered, _LEAST_RECOVERED)
