@@ -10,12 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import chain, islice
-from typing import TypeVar
 
 from tqdm import tqdm
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 
 def available_cores() -> int:
@@ -23,13 +19,13 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def progress(results: Iterable[Result], label: str, total: int) -> Iterable[Result]:
+def progress[Result](results: Iterable[Result], label: str, total: int) -> Iterable[Result]:
     """Show a bar if the work takes over three seconds. A log file gets few updates."""
     pause = 0.5 if sys.stderr.isatty() else 20
     return tqdm(results, label, total, leave=False, delay=3, mininterval=pause, unit="")
 
 
-def ordered_map(
+def ordered_map[Job, Result](
     work: Callable[[Job], Result],
     jobs: Iterable[Job],
     *,

@@ -39,7 +39,8 @@ class BandLoss(keras.losses.Loss):
         return ops.sum((logs[0] + _RIM_SHARE * logs[1]) * weights)
 
     def _band_power(self, maps: Tensor) -> Tensor:
-        return _band_power(*(maps * taper for taper in self.tapers), self.members)
+        wide, narrow = self.tapers
+        return _band_power(maps * wide, maps * narrow, self.members)
 
 
 class CropLoss(keras.losses.Loss):

@@ -54,7 +54,7 @@ class Crops:
         return (self.simulator.grid.shape[0] // self.side) ** 2
 
     def training(self, turn: int) -> list[Batch]:
-        left = np.interp(turn * self.per_sky / self.steps, _FADE, (1, 0))
+        left = float(np.interp(turn * self.per_sky / self.steps, _FADE, (1, 0)))
         loudness = {name: first**left for name, first in _LOUDNESS.items()}
         return self.batches(turn, Stream.TRAINING, loudness)
 

@@ -6,7 +6,6 @@ The trial holes lie beside the true ones, since a network may fail in one part o
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -28,8 +27,6 @@ _SMOOTH = 0.15  # of the diffusive fill's error, below which the exact fill may 
 _WORSE_THAN_EXACT = 2.0
 _WORSE_THAN_UNCORRECTED = 1.15
 _ON_TRIAL = "On seen pixels hidden as a trial"
-
-_Way = TypeVar("_Way", bound=Method)
 
 
 class FailedTrial(ValueError):
@@ -85,10 +82,8 @@ class _Trial:
 
     def __init__(self, sky: SkyMap) -> None:
         self._grid, self._truth = lattice(sky), sky.values[0, 0]
-        self._holes, self._hidden = (
-            _trial_holes(self._grid, sky.seen[0]),
-            np.zeros_like(sky.seen[0]),
-        )
+        self._holes = _trial_holes(self._grid, sky.seen[0])
+        self._hidden = np.zeros_like(sky.seen[0])
         self._hidden[self._holes] = True
         self._sky = replace(sky.masked(sky.seen & ~self._hidden), unseen_values=None)
 
@@ -97,7 +92,7 @@ class _Trial:
             warnings.warn("Too little of the map is seen to check the network on it.", stacklevel=2)
         return len(self._holes) >= _FEWEST_HOLES
 
-    def set_up(self, way_for: Callable[[SkyMap], _Way]) -> _Way:
+    def set_up[Way: Method](self, way_for: Callable[[SkyMap], Way]) -> Way:
         with warnings.catch_warnings(action="ignore"):  # the true fill has said it all
             return way_for(self._sky)
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from resunet_cmb.common.workers import Job, Result, available_cores, ordered_map
+from resunet_cmb.common.workers import available_cores, ordered_map
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def has_gpu() -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
 
 
-def prepared(
+def prepared[Job, Result](
     make: Callable[[Job], Result], jobs: Iterable[Job], *, threads: bool = False
 ) -> Iterator[Result]:
     """Yield `make(job)` in order. The cores that a GPU leaves idle work ahead of it."""
