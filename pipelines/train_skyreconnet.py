@@ -18,10 +18,10 @@ from resunet_cmb.common.outputs import claim, run_folder
 
 SHIPPED = Path("shipped")
 PRESET_CHANGES = {
-    "width": "first filters (fast: 4, or 16 with --data; paper, foreground: 16; quick: 8)",
+    "width": "first filters (fast: 4, or 16 with --data; paper, foreground: 16; quick: 12)",
     "kernel_size": "side of the convolutions (default 3)",
-    "batch_size": "maps a step (fast: 1 to 8; paper: 25; quick: 2; foreground: 8)",
-    "epochs": "most epochs (fast: 10; paper: 10,000; quick: 20; foreground: 15)",
+    "batch_size": "maps a step (fast: 1 to 8; paper: 25; quick: 1; foreground: 8)",
+    "epochs": "most epochs (fast: 10; paper: 10,000; quick: 16; foreground: 15)",
     "steps_per_epoch": "steps between validations",
 }
 

@@ -14,21 +14,25 @@ HALO = 4  # pixels of true neighbours about each strip
 
 
 def build_skyreconnet(
-    nside: int = 64, width: int = PAPER_WIDTH, kernel_size: int = 3
+    nside: int = 64, width: int = PAPER_WIDTH, kernel_size: int = 3, *, tied: bool = False
 ) -> keras.Model:
     """Return the paper's network, untrained: one U-Net of four levels for each of four strips.
 
-    As in the paper it predicts the whole sky, and does not see the mask except as zeros.
+    As in the paper it predicts the whole sky, and does not see the mask except as zeros. If
+    `tied`, the first U-Net serves all four strips.
     """
     require_trainable("paper", Healpix(nside))
     shape = Healpix(nside).shape
     inputs = _inputs(shape, width)
     standard, _, trend, scale = layers.Standardise(shape, name="standardise")(*inputs)
-    strips = layers.SplitStrips(name="split")(
-        layers.ToTiles(shape, 0, name="to_strips")([standard])
-    )
-    filled = [UNet(f"unet{n + 1}", width, 4, kernel_size)(strip) for n, strip in enumerate(strips)]
-    joined = keras.layers.Concatenate(axis=1, name="join")(filled)
+    tiles = layers.ToTiles(shape, 0, name="to_strips")([standard])
+    unets = [UNet(f"unet{n + 1}", width, 4, kernel_size) for n in range(4)]
+    if tied:
+        joined = unets[0](tiles)
+    else:
+        strips = layers.SplitStrips(name="split")(tiles)
+        filled = [unet(strip) for unet, strip in zip(unets, strips, strict=True)]
+        joined = keras.layers.Concatenate(axis=1, name="join")(filled)
     sky = layers.FromTiles(shape, 0, name="from_strips")(joined)
     sky = layers.Restore(shape, name="restore")(sky, trend, scale)
     return keras.Model(inputs, sky, name="skyreconnet")

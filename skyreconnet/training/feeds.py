@@ -169,18 +169,30 @@ def _streamed(dataset: Dataset, seed: int, test_maps: int) -> TrainingData:
 
 
 def training_batches(
-    data: TrainingData, draw_mask: DrawMask, size: int, seed: int, first_step: int
+    data: TrainingData,
+    draw_mask: DrawMask,
+    size: int,
+    seed: int,
+    first_step: int,
+    finish: Callable[[Batch], Batch] | None = None,
 ) -> Iterator[Batch]:
     """Return endless batches. Each depends only on the seed and its step."""
     jobs = enumerate(data.training(size, first_step), first_step)
-    make = partial(_training_batch, data.grid, draw_mask, seed)
+    make = partial(_training_batch, data.grid, draw_mask, seed, finish)
     return prepared(make, jobs, threads=not data.simulated)
 
 
-def _training_batch(grid: Lattice, draw_mask: DrawMask, seed: int, job: tuple[int, Maps]) -> Batch:
+def _training_batch(
+    grid: Lattice,
+    draw_mask: DrawMask,
+    seed: int,
+    finish: Callable[[Batch], Batch] | None,
+    job: tuple[int, Maps],
+) -> Batch:
     step, maps = job
     rng = np.random.default_rng([seed, MASKS, 1, step])
-    return _batch(grid, maps() if callable(maps) else maps, draw_mask, rng)
+    batch = _batch(grid, maps() if callable(maps) else maps, draw_mask, rng)
+    return finish(batch) if finish else batch
 
 
 def validation_batches(

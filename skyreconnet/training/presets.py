@@ -35,10 +35,10 @@ _PAPER = Recipe(
     advice='Without a GPU, `recipe="quick"` trains a narrower copy in an hour.',
 )
 _QUICK = Recipe(
-    {"width": 8, "kernel_size": 3},
-    batch_size=2,
-    learning_rate=3e-3,
-    schedule=Schedule.annealed(epochs=20, steps_per_epoch=200),
+    {"width": 12, "kernel_size": 3},
+    batch_size=1,
+    learning_rate=5e-3,
+    schedule=Schedule.annealed(epochs=16, steps_per_epoch=300),
     optimizer={"adam_beta_2": 0.99, "weight_decay": 0.05},
     muon=True,
 )
@@ -104,6 +104,11 @@ class FillLesson:
     def validation(self) -> list[Any]:
         size = self.recipe.batch_size
         return feeds.validation_batches(self.data, self._masks, size, self.seed)
+
+    def for_users(self, weights: list[np.ndarray]) -> "keras.Model":
+        from skyreconnet.network.architectures import build
+
+        return build(self.preset, self.data.model_grid, self.recipe.architecture, weights)
 
     @property
     def _masks(self) -> feeds.DrawMask:

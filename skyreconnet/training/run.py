@@ -19,6 +19,7 @@ from skyreconnet.observed import MIN_SEEN_PIXELS
 from skyreconnet.skies import MASKS
 from skyreconnet.training import feeds, foregrounds
 from skyreconnet.training.presets import FillLesson, recipe_for
+from skyreconnet.training.quick_recipe import QuickLesson
 from skyreconnet.training.scores import FillScores, HeldOut, score, simulated_cases
 
 
@@ -91,16 +92,13 @@ def train_and_score(
         "map_shape": data.model_grid.shape,
         "mask_column": material.mask_column,
     }
-    lesson = FillLesson(preset, recipe, data, mask, seed)
+    lesson = (QuickLesson if quick else FillLesson)(preset, recipe, data, mask, seed)
     learnt = train(lesson, folder, seed=seed, settings=settings, resume=resume, devices=devices)
     if not devices.is_chief:
         return None
-
-    from skyreconnet.network.architectures import build
-
     only_mask = mask if one_mask else None
     record = _record(preset, data.model_grid, recipe, learnt, data.description, masks, only_mask)
-    model = build(preset, record.grid, recipe.architecture, learnt.weights)
+    model = lesson.for_users(learnt.weights)
     save_archive(model, record, folder / "model.keras")
     return replace(_score(model, record.grid, data, mask, material), history=learnt.history)
 
