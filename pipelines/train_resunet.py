@@ -2,7 +2,7 @@
 
 The default, the guided network, is ours and trains in minutes. --preset paper is the network
 and recipe of Guzman and Meyers, which needs a GPU for hours. --recipe quick is ours for their
-network, and takes a quarter of an hour on two cores.
+network, and takes about an hour on a CPU.
 
 Examples:
   python -m pipelines.train_resunet --noise 1.0
@@ -21,8 +21,8 @@ SIZES = {
     "skies": "skies to split 80:10:10 (paper: 70,000; guided skies are always fresh)",
     "width": "filters in the first block (guided, quick: 16; paper: 64)",
     "batch_size": "skies a step (guided: 2 a device; paper: 32; quick: 16 crops)",
-    "epochs": "most epochs (guided: 8; paper: until it stops gaining; quick: 20)",
-    "steps_per_epoch": "between validations (guided: 40; paper: the training split; quick: 250)",
+    "epochs": "most epochs (guided: 8; paper: until it stops gaining; quick: 12)",
+    "steps_per_epoch": "between validations (guided: 40; paper: the training split; quick: 750)",
 }
 
 

@@ -27,7 +27,7 @@ _RECIPE = Recipe(
     batch_size=32,
     learning_rate=0.25,
     schedule=Schedule(epochs=1000, steps_per_epoch=0, plateau_delta=1e-4),
-    advice='Without a GPU, `recipe="quick"` trains a narrower copy in a quarter of an hour.',
+    advice='Without a GPU, `recipe="quick"` trains a narrower copy in about an hour.',
 )
 _TRAINING_PER_VALIDATION = 8
 _MOMENT_SKIES = 1000  # of the training split: they fix each deviation to about 1%

@@ -22,7 +22,7 @@ _RECIPE = Recipe(
     {"outputs": 4, "width": 16, "crop": 32},
     batch_size=16,
     learning_rate=3e-3,
-    schedule=Schedule.annealed(epochs=20, steps_per_epoch=250),
+    schedule=Schedule.annealed(epochs=12, steps_per_epoch=750),
     optimizer={"adam_beta_2": 0.99, "weight_decay": 0.05},
     muon=True,
 )

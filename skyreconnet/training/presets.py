@@ -32,7 +32,7 @@ _PAPER = Recipe(
         stop_patience=250,
         stop_only_at_floor=True,
     ),
-    advice='Without a GPU, `recipe="quick"` trains a narrower copy in an hour.',
+    advice='Without a GPU, `recipe="quick"` trains a narrower copy in about an hour.',
 )
 _QUICK = Recipe(
     {"width": 12, "kernel_size": 3},
