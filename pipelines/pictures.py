@@ -146,6 +146,8 @@ def draw_fill_scores(path: PathLike, scores: "FillScores") -> None:
         means = {name: error for name, error in scores.errors.items() if "sample" not in name}
         errors.bar_label(errors.barh(list(means), list(means.values())), fmt="%.3f", padding=2)
         errors.set(xlabel=f"error in the mask over the variance, {scores.maps} maps", xmargin=0.2)
+        if means["zeros"] > 10 * means["diffusive"]:  # as on a positive map
+            errors.set_xscale("log")
         for method, colour in (("network", VERMILION), ("exact", BLUE)):
             for name, line in ((method, "o--"), (f"{method} sample", "o-")):
                 bands = scores.ratios[name]
@@ -158,7 +160,7 @@ def draw_fill_scores(path: PathLike, scores: "FillScores") -> None:
                 axes.plot(
                     *zip(*((r["epoch"], r[key]) for r in history), strict=True), ".-", label=label
                 )
-            axes.set(xlabel="epoch", ylabel="5 MSE + 1 - SSIM")
+            axes.set(xlabel="epoch", ylabel="loss")
             axes.legend()
 
 
