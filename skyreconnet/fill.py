@@ -74,9 +74,10 @@ class Fill:
         return [np.random.SeedSequence(self.seed, spawn_key=(stream, n)) for n in numbers]
 
     def _restore(self, found: np.ndarray) -> np.ndarray:
+        unseen = np.flatnonzero(~self.sky.seen)  # first, to keep the peak of memory down
         maps = self.sky.values[0].copy()
         if self.sky.unseen_values is not None:
-            maps[~self.sky.seen] = self.sky.unseen_values
+            maps.put(unseen, self.sky.unseen_values)
         maps[self._way.filled] = found
         return self._as_given(maps, signed=True)
 

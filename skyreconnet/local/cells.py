@@ -31,9 +31,9 @@ class Cells(NamedTuple):
 
     def spread(self, values: np.ndarray, maps: np.ndarray) -> None:
         """The transpose of `means`, written into `maps`."""
-        side = 2**self.level
-        y, x = self.corners[..., None] + np.indices((side, side)).reshape(2, 1, -1)
-        maps[self.fields][:, y, x] = values.reshape(-1, len(y), 1) / side**2
+        side, (y, x) = 2**self.level, self.corners >> self.level
+        squares = maps.reshape(len(maps), -1, side, maps.shape[2] // side, side)
+        squares[self.fields, y, :, x] = values.reshape(-1, len(y)).T[..., None, None] / side**2
 
 
 def cells_about(

@@ -1,5 +1,6 @@
 """The variance of an image's white noise in each pixel of a window, holes included."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,7 +58,8 @@ class Depth:
         whole = ndimage.minimum_filter(seen, (1, 3, 3), mode="constant")
         power = _finest(cut(sky.values[0])) ** 2
         power[1:] = power[1:].sum(axis=0) / 2
-        found = np.array(list(map(_local_level, power * whole, whole)))
+        found = np.array(list(map(_local_level, (power * whole)[:2], whole)))
+        found = found[[0, 1, 1][: len(seen)]]
         return np.maximum(found - np.reshape(signal, (-1, 1, 1)), _LEAST_SHARE * found)
 
 
@@ -73,7 +75,7 @@ def _local_level(power: np.ndarray, known: np.ndarray) -> np.ndarray:
     level = _spread(power, known).clip(0)
     if not level.max() > _UNEVEN * level.min():
         return level
-    total, share = _sums(power, known, _FEW_PIXELS)
+    ((total, share),) = _means(power, known, (_FEW_PIXELS,))
     usable = known & (total > 0)
     logs = np.log(total / share.clip(1e-3), out=np.zeros_like(total), where=usable)
     return np.minimum(level, _OVER_GEOMETRIC * np.exp(_spread(logs, usable)))
@@ -82,11 +84,18 @@ def _local_level(power: np.ndarray, known: np.ndarray) -> np.ndarray:
 def _spread(values: np.ndarray, known: np.ndarray) -> np.ndarray:
     """The mean of the known values about each pixel, [y, x]. The others must be 0."""
     mean = np.full(values.shape, values.sum() / max(known.sum(), 1))
-    for side in _SMOOTHINGS:
-        total, share = _sums(values, known, side)
+    for total, share in _means(values, known, _SMOOTHINGS):
         np.divide(total, share, out=mean, where=share > _ENOUGH)
     return mean
 
 
-def _sums(values: np.ndarray, known: np.ndarray, side: int) -> list[np.ndarray]:
-    return [ndimage.uniform_filter(x, side, float, "constant") for x in (values, known)]
+def _means(values: np.ndarray, known: np.ndarray, sides: Sequence[int]) -> Iterator[np.ndarray]:
+    """Of both maps in squares of each side, [2, y, x], from one table of running sums."""
+    (ny, nx), reach = values.shape, max(sides) // 2 + 1
+    table = np.zeros((2, ny + 2 * reach, nx + 2 * reach))
+    table[:, reach:-reach, reach:-reach] = values, known
+    table.cumsum(axis=2, out=table).cumsum(axis=1, out=table)
+    for side in sides:
+        first, last = reach - side // 2 - 1, reach + side // 2
+        rows = table[:, last : last + ny] - table[:, first : first + ny]
+        yield (rows[..., last : last + nx] - rows[..., first : first + nx]) / side**2

@@ -118,7 +118,7 @@ def _upper_covariance(signal: Torus, cells: list[Cells], rows: list[slice]) -> n
     for (first, own), (second, other) in pairs:
         offsets = first.corners[:, :, None] - second.corners[:, None]
         block = signal.between((first.fields, second.fields), (first.level, second.level), offsets)
-        covariance[own, other] = block.swapaxes(1, 2).reshape(first.size, second.size)
+        covariance[own, other] = np.block(block)
     return covariance
 
 

@@ -74,8 +74,8 @@ class Torus:
 
     def between(
         self, fields: tuple[slice, slice], levels: tuple[int, int], offsets: np.ndarray
-    ) -> np.ndarray:
-        """The covariance of the means of two square cells, [field, field, ...].
+    ) -> list[list[np.ndarray]]:
+        """The covariance of the means of two square cells, [field][field][...].
 
         Their sides are 2 to the `levels`, and `offsets` [(y, x), ...] lead to the first one's
         corner from the second's, in pixels.
@@ -84,8 +84,8 @@ class Torus:
             levels, offsets = (levels[1], levels[0]), -offsets
         table = self._between[levels][fields]
         y, x = offsets >> levels[0]
-        places = y % table.shape[2] * table.shape[3] + x % table.shape[3]
-        return table.reshape(*table.shape[:2], -1)[..., places]
+        places = (y + (x < 0)) * table.shape[3] + x  # negative ones count from the end
+        return [[pair.take(places) for pair in row] for row in table]
 
     def _filter(self, matrices: np.ndarray, maps: np.ndarray) -> np.ndarray:
         modes = fourier.rfft2(maps)

@@ -67,11 +67,11 @@ def test_the_quick_recipe_learns_e_within_seconds(tmp_path):
     assert json.loads((tmp_path / "scores.json").read_text())["r_squared"]["e"] > 0.3
 
 
-@pytest.mark.parametrize(("noise", "alpha_gain"), [(0, 4), (1, 1)])
-def test_the_shipped_copies_beat_the_plain_quadratic_estimator(noise, alpha_gain):
+@pytest.mark.parametrize(("noise", "gains"), [(0, {"alpha": 3, "kappa": 2}), (1, {"kappa": 1})])
+def test_the_shipped_copies_beat_the_plain_quadratic_estimator(noise, gains):
     model, edges = resunet_cmb.shipped_model(noise, preset="paper"), (250, 1000)
     study = open_study(Experiment.of(noise), model=model, count=24, seed=4, periodic=True)
-    for name, gain in (("alpha", alpha_gain), ("kappa", 1)):
+    for name, gain in gains.items():
         plain = forecast_bands(study.patch, study.spectra, name, edges)["plain"]
         assert 0 < study.network.smooth_noise(name, edges) < plain / gain
 

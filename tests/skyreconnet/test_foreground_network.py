@@ -68,7 +68,7 @@ def test_it_does_no_harm_on_a_gaussian_logarithm_with_a_wide_hole():
 
 
 def test_it_is_the_default_for_a_foreground_on_a_surveys_image_with_zeros_outside():
-    sky, seen = masked(Flat((128, 160)), 3)
+    sky, seen = masked(Flat((128, 160)), 4)
     sky = sky**4 * (np.arange(160) < 120)
     wcs = enmap.geometry(pos=(0, 0), shape=sky.shape, res=1e-3)[1]
     with pytest.warns(Note, match="Filled its logarithm"):

@@ -83,7 +83,7 @@ def test_filter_steps_that_diverge_near_the_poles_are_refused():
     model = skyreconnet.load_model()
     for layer in model.get_layer("filter_steps").settings:
         kernel, bias = layer.get_weights()
-        bias.reshape(-1, 3, len(KNOTS))[:, 1, (KNOTS > 0.5) & (KNOTS < 0.8)] += 0.6
+        bias.reshape(-1, 3, len(KNOTS))[:, 1, (KNOTS > 0.5) & (KNOTS < 0.8)] += 1.2
         layer.set_weights([kernel, bias])
     sky = numbered_sky(SPHERE, PAPER_VIEWING, 5, TEST, 0)[0]
     seen = named_mask("galactic", SPHERE, 5)

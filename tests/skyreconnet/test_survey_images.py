@@ -64,9 +64,9 @@ def test_the_covariance_of_cells_is_the_mean_over_their_pixels():
     impulse[1, 8:16, 16:24] = 1 / 64
     expected = signal.apply(impulse)[:, 2:4, 6:8].mean(axis=(1, 2))
     found = signal.between((slice(3), slice(1, 2)), (1, 3), np.array([[2 - 8], [6 - 16]]))
-    np.testing.assert_allclose(found.ravel(), expected)
+    np.testing.assert_allclose(np.ravel(found), expected)
     mirrored = signal.between((slice(1, 2), slice(3)), (3, 1), np.array([[8 - 2], [16 - 6]]))
-    np.testing.assert_allclose(mirrored.ravel(), expected)
+    np.testing.assert_allclose(np.ravel(mirrored), expected)
 
 
 @pytest.mark.filterwarnings("error")
