@@ -76,7 +76,7 @@ def build(
     """Return either network. No weight depends on the grid, so `weights` may come from another."""
     require_trainable(preset, grid)
     if not DESIGNS[preset].has_physics and isinstance(grid, Healpix):
-        model = build_skyreconnet(grid.nside, **architecture)
+        model = build_skyreconnet(grid.nside, **architecture, tied=False)
     else:
         model = build_fast(grid, **architecture)
     if weights is not None:
