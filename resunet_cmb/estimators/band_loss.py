@@ -11,6 +11,7 @@ from resunet_cmb.estimators.guided.fourier_ops import Tensor, hartley
 LOSS_EDGES = (0, 110, 250, 375, 500, 750, 1000, 1500, 2000, 3000, 4500)
 _RIM_TAPER = 6  # pixels
 _RIM_SHARE = 0.1
+_TINY = 1e-30  # keeps the logarithms of a field that is 0 finite
 _NULL_FLOOR = 0.01  # of the residual power, which stands in for the truth's if that is zero
 
 
@@ -44,7 +45,10 @@ class BandLoss(keras.losses.Loss):
 
 
 class CropLoss(keras.losses.Loss):
-    """The same sum for the paper's network, on maps [batch, y, x] and with fixed weights."""
+    """The same sum for the paper's network, on maps [batch, y, x] and with fixed weights.
+
+    It adds ln(1 - R²) of the whole map, or the loud bands would be learnt no better than any.
+    """
 
     def __init__(self, grid: Flat, importance: np.ndarray) -> None:
         """`importance` is the weight of each mode. A band takes its mean."""
@@ -54,8 +58,10 @@ class CropLoss(keras.losses.Loss):
         self.weights = (importance.ravel() @ self.members / self.members.sum(0)).astype(np.float32)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        power = _band_power((y_pred - y_true) * self.taper, y_true * self.taper, self.members)
-        return ops.mean(ops.log(power[0] / power[1]) * self.weights)
+        residual, truth = (y_pred - y_true) * self.taper, y_true * self.taper
+        power = _band_power(residual, truth, self.members)
+        whole = [ops.log(ops.sum(maps * maps) + _TINY) for maps in (residual, truth)]
+        return ops.mean(ops.log(power[0] / power[1]) * self.weights) + whole[0] - whole[1]
 
 
 def _members(grid: Flat) -> np.ndarray:
@@ -67,4 +73,4 @@ def _members(grid: Flat) -> np.ndarray:
 def _band_power(first: Tensor, second: Tensor, members: np.ndarray) -> Tensor:
     """The power of two batches of maps, summed in bands, [2, band]."""
     power = [ops.reshape(ops.mean(m * m, axis=0), (-1,)) for m in hartley(first, second)]
-    return ops.matmul(ops.stack(power), members) + 1e-30
+    return ops.matmul(ops.stack(power), members) + _TINY

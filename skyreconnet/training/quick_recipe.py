@@ -29,7 +29,7 @@ _TOLERANCE, _MOST_ITERATIONS = 1e-2, 1000
 
 
 @dataclass(frozen=True)
-class QuickLesson(FillLesson):
+class TiedLesson(FillLesson):
     """A user's own maps are their own targets, since we do not know their spectrum."""
 
     def build(self) -> "keras.Model":

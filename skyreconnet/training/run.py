@@ -19,7 +19,7 @@ from skyreconnet.observed import MIN_SEEN_PIXELS
 from skyreconnet.skies import MASKS
 from skyreconnet.training import feeds, foregrounds
 from skyreconnet.training.presets import FillLesson, recipe_for
-from skyreconnet.training.quick_recipe import QuickLesson
+from skyreconnet.training.quick_recipe import TiedLesson
 from skyreconnet.training.scores import FillScores, HeldOut, score, simulated_cases
 
 
@@ -92,7 +92,7 @@ def train_and_score(
         "map_shape": data.model_grid.shape,
         "mask_column": material.mask_column,
     }
-    lesson = (QuickLesson if quick else FillLesson)(preset, recipe, data, mask, seed)
+    lesson = (TiedLesson if quick else FillLesson)(preset, recipe, data, mask, seed)
     learnt = train(lesson, folder, seed=seed, settings=settings, resume=resume, devices=devices)
     if not devices.is_chief:
         return None

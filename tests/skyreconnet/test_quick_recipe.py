@@ -10,7 +10,7 @@ from skyreconnet.figures import FIGURES, study
 from skyreconnet.masks import named_mask
 from skyreconnet.skies import TEST, TEST_VIEWING, numbered_sky
 from skyreconnet.training import feeds, presets
-from skyreconnet.training.quick_recipe import QuickLesson
+from skyreconnet.training.quick_recipe import TiedLesson
 from tests.helpers import correlation
 
 
@@ -18,7 +18,7 @@ from tests.helpers import correlation
 def lesson():
     data = feeds.quick_skies(Healpix(16), 0)
     recipe = presets.recipe_for("paper", data, 1, quick=True, width=2)
-    return QuickLesson("paper", recipe, data, named_mask("circles", data.grid, 0), 0)
+    return TiedLesson("paper", recipe, data, named_mask("circles", data.grid, 0), 0)
 
 
 def test_four_copies_of_the_u_net_do_what_the_one_did(lesson):
