@@ -13,16 +13,16 @@ from resunet_cmb.common.xla import CALLS_MAY_OVERLAP
 _CHOOSING = threading.Lock()
 
 
-def compiled(model: keras.Model, xla: bool) -> "_Compiled":
+def compiled(model: keras.Model) -> "_Compiled":
     """Every caller gets the same one, so that each shape is compiled once."""
     with _CHOOSING:
-        return _cached(model, xla)
+        return _cached(model)
 
 
 class _Compiled:
     """Runs a model on one map at a time, from any thread, so that no batch size compiles anew."""
 
-    def __init__(self, model: keras.Model, xla: bool) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self._lock, self._shapes = threading.Lock(), set[tuple[int, ...]]()
         self._function: Callable[[Any], Any]
         if keras.backend.backend() == "jax":
@@ -34,7 +34,8 @@ class _Compiled:
         else:
             import tensorflow as tf
 
-            self._function = tf.function(lambda x: model(x), jit_compile=xla, autograph=False)
+            # Without XLA, oneDNN's fused convolutions can be 300 times slower on AVX2.
+            self._function = tf.function(lambda x: model(x), jit_compile=True, autograph=False)
 
     def __call__(self, inputs: Any, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
         if CALLS_MAY_OVERLAP and shape in self._shapes:

@@ -85,6 +85,6 @@ class PaperEstimator(Estimator):
     spectra: Spectra
 
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
-        fields = compiled(self.model, False)(qu[None].astype(np.float32, copy=False), qu.shape)
+        fields = compiled(self.model)(qu[None].astype(np.float32, copy=False), qu.shape)
         taper = patch.grid.paper_taper()
         return Estimate(fields, 0, taper, np.ones_like(taper))

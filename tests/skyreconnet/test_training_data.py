@@ -46,7 +46,8 @@ def test_no_map_serves_in_two_splits(tmp_path, name):
     with h5py.File(tmp_path / "own.h5", "w") as file:
         file["dust"] = images
     data = feeds.stored_maps([tmp_path / name], 0, 20)
-    training = np.concatenate(list(islice(data.training(2, 0), 20)))
+    batches = islice(data.training(2, 0), 20)
+    training = np.concatenate([maps() if callable(maps) else maps for maps in batches])
     splits = [{int(image[1]) for image in maps} for maps in (training, data.validation, data.test)]
     assert data.grid == Flat((16, 16))
     assert sorted(number for split in splits for number in split) == list(range(20))

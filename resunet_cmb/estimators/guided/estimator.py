@@ -32,7 +32,7 @@ class GuidedEstimator(Estimator):
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
         canvas, inputs, window = _inputs(self, patch)
         padded = np.pad(qu.astype(np.float32, copy=False), [*canvas.margins, (0, 0)])
-        fields = compiled(self.network, True)({"qu": padded[None], **inputs}, canvas.shape)
+        fields = compiled(self.network)({"qu": padded[None], **inputs}, canvas.shape)
         return Estimate(fields, canvas.margins[0][0], window, window)
 
     def rough_gains(self, patch: Patch) -> Gains:
