@@ -15,6 +15,25 @@ def irfft2(modes: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     return ducc0.fft.c2r(modes, _AXES, shape[1], forward=False, inorm=_OVER_SIZE)
 
 
+def padded_rfft2(corner: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """`rfft2` of maps of `shape` that are 0 outside a corner. Their empty rows cost nothing."""
+    *leading, ny, nx = corner.shape
+    rows = np.zeros((*leading, ny, shape[1]))
+    rows[..., :nx] = corner
+    modes = np.zeros((*leading, shape[0], shape[1] // 2 + 1), complex)
+    ducc0.fft.r2c(rows, (-1,), out=modes[..., :ny, :])
+    return ducc0.fft.c2c(modes, (-2,), out=modes)
+
+
+def cropped_irfft2(
+    modes: np.ndarray, shape: tuple[int, int], corner: tuple[int, ...]
+) -> np.ndarray:
+    """A corner of `irfft2`. It overwrites `modes`."""
+    ducc0.fft.c2c(modes, (-2,), forward=False, inorm=_OVER_SIZE, out=modes)
+    rows = modes[..., : corner[0], :]
+    return ducc0.fft.c2r(rows, (-1,), shape[1], forward=False, inorm=_OVER_SIZE)[..., : corner[1]]
+
+
 def fft2(maps: np.ndarray) -> np.ndarray:
     return ducc0.fft.c2c(maps, _AXES)
 

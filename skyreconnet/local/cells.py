@@ -7,9 +7,10 @@ from scipy import ndimage
 
 from skyreconnet.gaussian.conditional import field_groups
 
-_NEAREST_IF_NOISY = 0.5  # where neighbours differ mostly by noise, larger cells lose nothing
-_SMALL_CELL = 4  # pixels on the side of the largest cells that may come so near
-_FARTHEST = 5  # of its own sides from the hole, beyond which a cell is left out
+# How far from the hole a cell may lie, in its own sides. Where neighbouring pixels differ mostly
+# by noise, larger cells lose nothing.
+_DISTANCES, _DISTANCES_IF_NOISY = (1, 5), (0.5, 3)
+_LARGEST_AT_SHORE = 4  # pixels a side. It may touch the hole if its noise hides the slope in it.
 
 
 class Cells(NamedTuple):
@@ -37,25 +38,27 @@ class Cells(NamedTuple):
 
 
 def cells_about(
-    target: np.ndarray, known: np.ndarray, levels: int, is_noisy: np.ndarray
+    target: np.ndarray, known: np.ndarray, levels: int, noisiness: np.ndarray
 ) -> list[Cells]:
-    """Cover the known pixels with squares as far from the target as they are wide, T's first."""
-    if len(known) > 1 and all(np.array_equal(*maps[:2]) for maps in (known, target, is_noisy)):
-        of_t = cells_about(target[:1], known[:1], levels, is_noisy)
-        return of_t + [cells._replace(fields=slice(1, 3)) for cells in of_t]
-    found = []
+    """Cover the known pixels with squares about as far from the target as they are wide, T's first.
+
+    `noisiness` is each field's noise variance over its signal's mean square step between pixels.
+    """
+    found, last = [], None
     for fields in field_groups(len(known)):
-        own = target[fields.start]
-        distance = ndimage.distance_transform_edt(~(own if own.any() else target.any(axis=0)))
-        nearest = pyramid(distance, levels, np.minimum)
+        own, noise = target[fields.start], noisiness[fields.start]
+        if last is None or not np.array_equal(own, last):
+            distance = ndimage.distance_transform_edt(~(own if own.any() else target.any(axis=0)))
+            nearest, last = pyramid(distance, levels, np.minimum), own
         whole = pyramid(known[fields.start], levels, np.logical_and)
         covered = np.zeros_like(whole[-1])
+        near, far = _DISTANCES_IF_NOISY if noise > 1 else _DISTANCES
         for level in reversed(range(levels)):
             side, usable = 2**level, whole[level] & ~covered
-            if level and own.any():
-                may_be_near = is_noisy[fields.start] and side <= _SMALL_CELL
-                usable &= nearest[level] > side * (_NEAREST_IF_NOISY if may_be_near else 1)
-            corners = side * np.argwhere(usable & (nearest[level] <= _FARTHEST * side)).T
+            may_touch = side <= _LARGEST_AT_SHORE and side**4 < noise
+            if level and own.any() and not may_touch:
+                usable &= nearest[level] > near * side
+            corners = side * np.argwhere(usable & (nearest[level] <= far * side)).T
             if corners.size:
                 found.append(Cells(fields, level, corners))
             covered = (covered | usable).repeat(2, 0).repeat(2, 1)

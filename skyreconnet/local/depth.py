@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
 
 from resunet_cmb.common.geometry import ARCMIN, WcsImage
 from resunet_cmb.common.skymap import SkyMap
+from skyreconnet.local.cells import pyramid
 from skyreconnet.local.holes import Box, continued, window_of
 from skyreconnet.observed import POLARIZATION_VARIANCE
 
-_SMOOTHINGS = (71, 37, 19)  # pixels on a side
+_SMOOTHINGS = (35, 19, 9)  # cells on a side, each of 2 × 2 pixels
 _ENOUGH = 0.3  # of a square that must be known, or else the next wider one is used
 _UNEVEN = 4.0  # the range of the noise in a window, beyond which it may have a step
-_FEW_PIXELS, _OVER_GEOMETRIC = 5, 1.3  # even noise in such squares has a mean below this factor
+_FEW_CELLS, _OVER_GEOMETRIC = 3, 1.3  # even noise in such squares has a mean below this factor
 _LEAST_SHARE = 0.1  # of the finest structure, that is noise even if the signal could explain it
 
 
@@ -55,19 +55,30 @@ class Depth:
             return POLARIZATION_VARIANCE[: len(seen), None] * np.full(
                 seen.shape, self.noise**2 / area
             )
-        whole = ndimage.minimum_filter(seen, (1, 3, 3), mode="constant")
+        whole = _within_seen(seen[:2])
         power = _finest(cut(sky.values[0])) ** 2
         power[1:] = power[1:].sum(axis=0) / 2
-        found = np.array(list(map(_local_level, (power * whole)[:2], whole)))
+        found = np.array(list(map(_local_level, _in_cells(power[:2] * whole), _in_cells(whole))))
         found = found[[0, 1, 1][: len(seen)]]
-        return np.maximum(found - np.reshape(signal, (-1, 1, 1)), _LEAST_SHARE * found)
+        found = np.maximum(found - np.reshape(signal, (-1, 1, 1)), _LEAST_SHARE * found)
+        return found.repeat(2, 1).repeat(2, 2)[:, : seen.shape[1], : seen.shape[2]]
 
 
 def _finest(maps: np.ndarray) -> np.ndarray:
     """Second differences along both axes, which keep white noise's variance and little else."""
-    for axis in (1, 2):
-        maps = ndimage.correlate1d(maps, np.array([1, -2, 1]) / 6**0.5, axis)
-    return maps
+    return np.diff(np.diff(maps, 2, axis=1), 2, axis=2).astype(float) / 6
+
+
+def _within_seen(seen: np.ndarray) -> np.ndarray:
+    """Where `_finest` reads seen pixels alone."""
+    rows = seen[:, :-2] & seen[:, 1:-1] & seen[:, 2:]
+    return rows[..., :-2] & rows[..., 1:-1] & rows[..., 2:]
+
+
+def _in_cells(inner: np.ndarray) -> np.ndarray:
+    """Means of 2 × 2 pixels, from maps that lack their outermost pixels."""
+    padding = [(0, 0), *((1, 1 + side % 2) for side in inner.shape[1:])]
+    return pyramid(np.pad(inner.astype(float, copy=False), padding), 2, np.add, 1 / 4)[1]
 
 
 def _local_level(power: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -75,8 +86,8 @@ def _local_level(power: np.ndarray, known: np.ndarray) -> np.ndarray:
     level = _spread(power, known).clip(0)
     if not level.max() > _UNEVEN * level.min():
         return level
-    ((total, share),) = _means(power, known, (_FEW_PIXELS,))
-    usable = known & (total > 0)
+    ((total, share),) = _means(power, known, (_FEW_CELLS,))
+    usable = (known > 0) & (total > 0)
     logs = np.log(total / share.clip(1e-3), out=np.zeros_like(total), where=usable)
     return np.minimum(level, _OVER_GEOMETRIC * np.exp(_spread(logs, usable)))
 

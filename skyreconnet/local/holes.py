@@ -12,6 +12,7 @@ _WIDE = 160  # pixels across a hole, from which far pixels matter too
 _THIN = 4  # pixels across a gap that is filled wherever it runs
 _OUTSIDE_SPAN = 0.25  # of a side of the image
 _PIXEL_TOLERANCE = 0.02  # within which pixels count as alike, and share a covariance
+_LIKE_SIZES = 32  # pixels
 _TOUCHING = np.ones((3, 3))
 
 Box = tuple[slice, slice]
@@ -49,7 +50,7 @@ def outside_of(seen: np.ndarray) -> np.ndarray:
 
 
 def find_holes(image: WcsImage, filled: np.ndarray) -> list[Hole]:
-    """In the order of their rows, along which most projections have like pixels."""
+    """Those with like pixels and like sizes follow each other, since they share a covariance."""
     filled = filled.reshape(-1, *image.shape)
     labels, _ = ndimage.label(_in_blocks(np.max(filled, axis=0), _BLOCK, np.logical_or), _TOUCHING)
     holes = []
@@ -62,7 +63,12 @@ def find_holes(image: WcsImage, filled: np.ndarray) -> list[Hole]:
         holes.append(
             Hole((y, x), pixels & _from_blocks(labels[coarse] == label, _BLOCK, pixels.shape[1:]))
         )
-    return holes
+    return sorted(holes, key=lambda hole: _likeness(image, hole))
+
+
+def _likeness(image: WcsImage, hole: Hole) -> tuple[float, ...]:
+    middle = np.argwhere(hole.pixels)[:, 1:].mean(0) + [side.start for side in hole.box]
+    return *rounded_steps(image, *middle), *(-(-n // _LIKE_SIZES) for n in hole.pixels.shape[1:])
 
 
 def _in_blocks(mask: np.ndarray, side: int, combine: np.ufunc) -> np.ndarray:

@@ -1,8 +1,6 @@
 """Filling one hole from the pixels about it.
 
-The nearest pixels count one by one, and those further out as the means of ever larger squares,
-so that a few hundred numbers d hold nearly all that the map knows of the hole. With their
-covariance C = S + N, and a fresh sky s and noise n,
+With the covariance C = S + N of the `Evidence` d, and a fresh sky s and noise n,
 
     sample = s + n + S C⁻¹ (d - d[s + n]),      mean = S C⁻¹ d.
 
@@ -11,22 +9,23 @@ A large hole is filled in tiles from its shore inwards, each of which counts the
 
 import math
 from collections.abc import Sequence
-from itertools import combinations_with_replacement, pairwise, product
+from itertools import product
 
 import numpy as np
 from scipy import linalg, ndimage
 
 from resunet_cmb.common.geometry import ARCMIN, WcsImage
-from skyreconnet.local.cells import Cells, cells_about, pyramid
 from skyreconnet.local.depth import Depth
+from skyreconnet.local.evidence import Evidence
 from skyreconnet.local.holes import Box, Hole, rounded_steps, window_of
-from skyreconnet.local.torus import ImageSpectra, Torus, torus
+from skyreconnet.local.torus import ImageSpectra, torus
 
 _TILE = 64  # pixels on a side that are filled at once
 _LEVELS = (5, 7)  # the fewest and the most. The largest cells have a side of 2 to one less.
-_POLARIZED_REACH = 35 * ARCMIN  # with less, the E of a sample would leak into B at ℓ < 1000
 _REACH = 2  # of those cells, beyond the tile
-_TORUS_OVER_WINDOW = 1.2
+_POLARIZED_REACH = 37 * ARCMIN  # with less, the E of a sample would leak into B at ℓ < 500
+_MOST_REACH = 128  # pixels
+_SEAM = 32  # pixels that at least part the two ends of a window on its torus
 _NOISE_FLOOR = 1e-10  # of the signal's variance
 
 Generators = Sequence[np.random.Generator | None]
@@ -38,9 +37,9 @@ def fill_hole(
     """Return the hole's places in [fields, size], and a sample, or the mean, for each generator."""
     sky, image = depth.sky, depth.sky.geometry
     assert isinstance(image, WcsImage)
-    levels = _levels(image, hole)
+    levels, margins = _surroundings(image, hole)
     cell = 2 ** (levels - 1)
-    region = _grown(hole.box, _REACH * cell, cell)
+    region = _grown(hole.box, margins, cell)
     within = _relative(hole.box, region)
     the_image = _relative((slice(0, image.shape[0]), slice(0, image.shape[1])), region)
     known = window_of(sky.seen.reshape(-1, *image.shape), region)
@@ -48,78 +47,61 @@ def fill_hole(
     wanted = np.zeros_like(known)
     wanted[:, *within] = hole.pixels
     for tile in _tiles(wanted, known, within):
-        box = _grown(tile, _REACH * cell, cell)
+        box = _grown(tile, margins, cell)
         target = np.zeros_like(known[:, *box])
         target[:, *_relative(tile, box)] = wanted[:, *tile]
         on_image = _relative(box, the_image)
         middle = np.argwhere(target)[:, 1:].mean(0) + [side.start for side in on_image]
-        ny, nx = (_TILE * math.ceil(_TORUS_OVER_WINDOW * n / _TILE) for n in target.shape[1:])
+        ny, nx = (_torus_side(n, cell) for n in target.shape[1:])
         signal = torus(spectra, (ny, nx), rounded_steps(image, *middle), levels)
         variance = depth.variance(on_image, signal.finest)
         variance += _NOISE_FLOOR * signal.variance[:, None, None]
-        is_noisy = signal.roughness < np.min(variance, (1, 2))
-        cells = cells_about(target, known[:, *box], levels, is_noisy)
-        _krige(values[..., *box], target, cells, signal, variance, generators)
+        evidence = Evidence(signal, variance, target, known[:, *box], levels)
+        _krige(values[..., *box], target, evidence, generators)
         known[:, *box] |= target
     field, y, x = np.nonzero(wanted)
     places = field * image.size + (y + region[0].start) * image.shape[1] + x + region[1].start
     return places, values[:, wanted]
 
 
-def _levels(image: WcsImage, hole: Hole) -> int:
+def _surroundings(image: WcsImage, hole: Hole) -> tuple[int, tuple[int, ...]]:
+    """The levels of cells, and the pixels that they reach along y and along x."""
     fewest, most = _LEVELS
     if hole.is_wide or len(hole.pixels) == 1:
-        return most if hole.is_wide else fewest
-    widest_cell = _POLARIZED_REACH / _REACH / min(image.pixel_sides)
-    return int(np.clip(1 + round(math.log2(widest_cell)), fewest, most))
+        levels = most if hole.is_wide else fewest
+        return levels, (_REACH << levels - 1,) * 2
+    middle = ((side.start + side.stop) / 2 for side in hole.box)
+    sides = np.linalg.norm(image.steps_at(*middle), axis=1)
+    reach = np.clip(_POLARIZED_REACH / sides, _REACH << fewest - 1, _MOST_REACH)
+    levels = 1 + round(math.log2(reach.min() / _REACH))
+    cell = 2 ** (levels - 1)
+    return levels, tuple(cell * math.ceil(pixels / cell) for pixels in reach)
+
+
+def _torus_side(window: int, cell: int) -> int:
+    """One of few sizes, so that holes share their torus."""
+    step = max(cell, _SEAM)
+    return step * math.ceil((window + _SEAM) / step)
 
 
 def _krige(
-    values: np.ndarray,
-    target: np.ndarray,
-    cells: list[Cells],
-    signal: Torus,
-    variance: np.ndarray,
-    generators: Generators,
+    values: np.ndarray, target: np.ndarray, evidence: Evidence, generators: Generators
 ) -> None:
     """Fill the `target` pixels of each of `values`, [sample, fields, y, x], in place."""
-    ends = np.cumsum([0, *(squares.size for squares in cells)])
-    rows = [slice(start, stop) for start, stop in pairwise(ends)]
-    covariance = _upper_covariance(signal, cells, rows)
-    levels = 1 + max(c.level for c in cells)
-    of_noise = pyramid(variance, levels, np.add, 1 / 16)
-    noise = np.concatenate([c.means(of_noise) for c in cells])
-    covariance[np.diag_indices_from(covariance)] += noise + np.finfo(float).tiny
+    signal, of_t = evidence.signal, evidence.of_t
     # SciPy's factorisation would keep the other threads waiting.
-    upper = np.linalg.cholesky(covariance.T).T
-    ny, nx = target.shape[1:]
-    of_t = slice(sum(squares.size for squares in cells if squares.fields.start == 0))
+    upper = np.linalg.cholesky(evidence.upper_covariance().T).T
     for maps, rng in zip(values, generators, strict=True):
-        guess, fresh = np.zeros(target.shape), np.zeros(len(noise))
+        guess = np.zeros(target.shape)
         if rng is not None:
-            guess = signal.draw(rng)[:, :ny, :nx]
-            guess[target] += np.sqrt(variance[target]) * rng.standard_normal(target.sum())
-            fresh = np.sqrt(noise) * rng.standard_normal(len(noise))
-        of_rest = pyramid(maps - guess, levels, np.add, 1 / 4)
-        rest = np.concatenate([c.means(of_rest) for c in cells]) - fresh
+            guess = np.sqrt(evidence.variance) * rng.standard_normal(target.shape, np.float32)
+            guess += signal.draw(rng, target.shape)
+        rest = evidence.of(maps - guess)
         offset = rest[of_t].sum() / max(of_t.stop, 1)  # T may lie far from 0
         rest[of_t] -= offset
         guess[0] += offset
         weights = linalg.cho_solve((upper, False), rest, check_finite=False)
-        spread = np.zeros((len(maps), *signal.shape))
-        for squares, row in zip(cells, rows, strict=True):
-            squares.spread(weights[row], spread)
-        maps[target] = guess[target] + signal.apply(spread)[:, :ny, :nx][target]
-
-
-def _upper_covariance(signal: Torus, cells: list[Cells], rows: list[slice]) -> np.ndarray:
-    covariance = np.zeros((rows[-1].stop, rows[-1].stop))
-    pairs = combinations_with_replacement(zip(cells, rows, strict=True), 2)
-    for (first, own), (second, other) in pairs:
-        offsets = first.corners[:, :, None] - second.corners[:, None]
-        block = signal.between((first.fields, second.fields), (first.level, second.level), offsets)
-        covariance[own, other] = np.block(block)
-    return covariance
+        maps[target] = guess[target] + signal.apply(evidence.spread(weights))[target]
 
 
 def _tiles(wanted: np.ndarray, known: np.ndarray, box: Box) -> list[Box]:
@@ -135,9 +117,10 @@ def _tiles(wanted: np.ndarray, known: np.ndarray, box: Box) -> list[Box]:
     return sorted((t for t in tiles if wanted[:, *t].any()), key=lambda t: distance[t].mean())
 
 
-def _grown(box: Box, margin: int, multiple: int) -> Box:
+def _grown(box: Box, margins: tuple[int, ...], multiple: int) -> Box:
     sides = (multiple * math.ceil((s.stop - s.start) / multiple) for s in box)
-    y, x = (slice(s.start - margin, s.start + n + margin) for s, n in zip(box, sides, strict=True))
+    spans = zip(box, sides, margins, strict=True)
+    y, x = (slice(s.start - margin, s.start + n + margin) for s, n, margin in spans)
     return y, x
 
 

@@ -12,7 +12,7 @@ from skyreconnet.local.depth import Depth
 from skyreconnet.local.holes import Box, Hole
 from skyreconnet.local.kriging import fill_hole
 from skyreconnet.local.torus import ImageSpectra
-from skyreconnet.local.windows import SIDE, Window, boxes
+from skyreconnet.local.windows import SIDE, Filled, Window, boxes
 
 _WINDOWS = 3
 _WIDE_ENOUGH = math.radians(8)  # a narrower window cannot resolve the acoustic peaks
@@ -42,17 +42,22 @@ def image_spectra(
         return stated
     rough = first.estimate()
 
-    def estimate(job: tuple[Box, int]) -> ImageSpectra:
-        box, level = job
-        rng = np.random.default_rng([0x5EED, box[0].start, box[1].start, level])
-        near = (hole for hole in holes if hole.meets(box) and not hole.is_wide)
-        fills = [fill_hole(rough, depth, hole, [rng]) for hole in near]
-        return Window.of(depth, box, fills, level).estimate()
-
     has_wide = SIDE * min(image.pixel_sides) < _WIDE_ENOUGH and min(image.shape) > 1.5 * SIDE
     wide = [(box, _WIDE_LEVEL) for box in boxes(depth, 1, _WIDE_LEVEL)] if has_wide else []
+    windows = wide + jobs
+    near = [h for h in holes if not h.is_wide and any(h.meets(box) for box, _ in windows)]
+
+    def fill(hole: Hole) -> Filled:
+        rng = np.random.default_rng([0x5EED, *(side.start for side in hole.box)])
+        return fill_hole(rough, depth, hole, [rng])
+
+    def estimate(job: tuple[Box, int]) -> ImageSpectra:
+        box, level = job
+        return Window.of(depth, box, fills, level).estimate()
+
     with threadpool_limits(1, "blas"):
-        found = list(ordered_map(estimate, wide + jobs, threads=True))
+        fills = list(ordered_map(fill, near, threads=True))
+        found = list(ordered_map(estimate, windows, threads=True))
     spectra = np.mean([one.at(rough.ell) for one in found[len(wide) :]], axis=0)
     if wide:
         share = cosine_ramp(3 * (1 - rough.ell / (_WIDE_BELOW * found[0].ell[-1])))

@@ -28,7 +28,10 @@ class ImageSpectra:
 
     def at(self, ell: np.ndarray) -> np.ndarray:
         fields = len(self.values)
-        rows = [np.interp(ell, self.ell, row) for row in self.values.reshape(fields**2, -1)]
+        rows = [
+            np.interp(ell, self.ell, row) if row.any() else 0 * ell
+            for row in self.values.reshape(fields**2, -1)
+        ]
         beyond = np.maximum(ell / self.ell[-1], 1)
         tail = beyond == 1 if self.is_stated else beyond**_TAIL_SLOPE
         return np.reshape(rows, (fields, fields, *ell.shape)) * tail
@@ -56,26 +59,41 @@ class Torus:
         uniform[0] += _FREE_OFFSET * 2 * power[0, 0].sum()
         uniform[1:] = uniform[1:].sum() / 2
         power[..., 0, 0] = np.diag(uniform)
-        self._root = _root(power, np.exp(2j * np.arctan2(north, east)))
-        self._power = np.einsum("ikyx,jkyx->ijyx", self._root, self._root)
-        correlation = fourier.irfft2(self._power, shape)
+        root = _root(power, np.exp(2j * np.arctan2(north, east)))
+        power = np.einsum("ikyx,jkyx->ijyx", root, root)
+        root *= np.sqrt(np.prod(shape) / 2)
+        root[..., 0] *= np.sqrt(2)  # `irfft2` keeps only the Hermitian half of this column
+        self._root, self._power = root.astype(np.float32).repeat(2, -1), power.repeat(2, -1)
+        correlation = fourier.irfft2(power, shape)
         self.variance = np.diagonal(correlation[..., 0, 0])
         nearest = np.minimum(correlation[..., 0, 1], correlation[..., 1, 0])
         self.roughness = 2 * (self.variance - np.diagonal(nearest))  # the mean square step
-        self.finest = np.einsum("iiyx,yx->i", self._power, finest_response(shape)) / north.size
+        self.finest = np.einsum("iiyx,yx->i", power, finest_response(shape)) / north.size
         self._between = _between_cells(correlation, levels)
 
-    def draw(self, rng: np.random.Generator) -> np.ndarray:
-        return self._filter(self._root, rng.standard_normal((len(self._root), *self.shape)))
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """A sky, in the corner that has this shape."""
+        white = rng.standard_normal(self._root.shape[1:], np.float32).view(np.complex64)
+        return self._maps(_product(self._root, white), shape)
 
-    def apply(self, maps: np.ndarray) -> np.ndarray:
-        """Multiply by the covariance."""
-        return self._filter(self._power, maps)
+    def apply(self, maps: np.ndarray, first: int = 0) -> np.ndarray:
+        """Multiply by the covariance. `maps` fill a corner, and hold the fields from `first` on."""
+        return self._maps(_product(self._power[:, first:], self._modes(maps)), maps.shape)
+
+    def matched_filters(self, pattern: np.ndarray, variance: float) -> np.ndarray:
+        """(S + N)⁻¹ of `pattern` [y, x] in Q alone, and in U alone, [2, (Q, U), y, x].
+
+        The noise is taken as even, with this variance. The scale is arbitrary.
+        """
+        (qq, qu), (_, uu) = self._power[1:, 1:, :, ::2]
+        qq, uu = qq + variance, uu + variance
+        modes = self._modes(pattern) * (variance / np.maximum(qq * uu - qu**2, variance**2))
+        return self._maps(np.array([uu, -qu, qq]) * modes, pattern.shape)[[[0, 1], [1, 2]]]
 
     def between(
         self, fields: tuple[slice, slice], levels: tuple[int, int], offsets: np.ndarray
-    ) -> list[list[np.ndarray]]:
-        """The covariance of the means of two square cells, [field][field][...].
+    ) -> np.ndarray:
+        """The covariance of the means of two square cells, [field, field, ...].
 
         Their sides are 2 to the `levels`, and `offsets` [(y, x), ...] lead to the first one's
         corner from the second's, in pixels.
@@ -85,17 +103,21 @@ class Torus:
         table = self._between[levels][fields]
         y, x = offsets >> levels[0]
         places = (y + (x < 0)) * table.shape[3] + x  # negative ones count from the end
-        return [[pair.take(places) for pair in row] for row in table]
+        return np.array([[pair.take(places) for pair in row] for row in table])
 
-    def _filter(self, matrices: np.ndarray, maps: np.ndarray) -> np.ndarray:
-        modes = fourier.rfft2(maps)
-        product = matrices[:, 0] * modes[0]
-        for field in range(1, len(modes)):
-            product += matrices[:, field] * modes[field]
-        return fourier.irfft2(product, self.shape)
+    def _modes(self, corner: np.ndarray) -> np.ndarray:
+        return fourier.padded_rfft2(corner, self.shape)
+
+    def _maps(self, modes: np.ndarray, corner: tuple[int, ...]) -> np.ndarray:
+        return fourier.cropped_irfft2(modes, self.shape, corner[-2:])
 
 
 torus = lru_cache(maxsize=2)(Torus)
+
+
+def _product(matrices: np.ndarray, modes: np.ndarray) -> np.ndarray:
+    """The real `matrices` hold each entry twice, for the two parts of a mode. That is faster."""
+    return np.einsum("ijyx,jyx->iyx", matrices, modes.view(matrices.dtype)).view(modes.dtype)
 
 
 def _root(power: np.ndarray, spin: np.ndarray) -> np.ndarray:
@@ -123,6 +145,9 @@ def _between_cells(correlation: np.ndarray, levels: int) -> dict[tuple[int, int]
         for fine in range(1, coarse + 1):
             table = (table[..., ::2, :] + table[..., 1::2, :]) / 2
             table = tables[fine, coarse] = (table[..., ::2] + table[..., 1::2]) / 2
-        for axis in (-2, -1):
-            correlation = (correlation + np.roll(correlation, 2**coarse, axis)) / 2
+        if coarse + 1 < levels:
+            for axis in (-2, -1):
+                shifted = np.roll(correlation, 2**coarse, axis)
+                correlation = np.add(correlation, shifted, out=shifted)
+            correlation /= 4
     return tables

@@ -66,4 +66,4 @@ class HoleByHole(Method):
 
 def _generator(seed: np.random.SeedSequence, hole: int) -> np.random.Generator:
     key = (*seed.spawn_key, hole)
-    return np.random.default_rng(np.random.SeedSequence(seed.entropy, spawn_key=key))
+    return np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed.entropy, spawn_key=key)))

@@ -1,6 +1,7 @@
 """The paper's ResUNet: what each recipe feeds it, and what the shipped copies have learnt."""
 
 import json
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -12,6 +13,7 @@ from pipelines import figures, train_resunet
 from resunet_cmb.common.flat_skies import Simulator, Stream
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.learning import devices
+from resunet_cmb.estimators import paper
 from resunet_cmb.evaluation.scored_skies import forecast_bands
 from resunet_cmb.evaluation.study import open_study
 from resunet_cmb.training.paper_preset import PaperLesson
@@ -60,9 +62,11 @@ def test_other_processes_prepare_the_same_batches(monkeypatch):
     np.testing.assert_equal(list(islice(lesson.feed(3), 7)), alone)
 
 
-def test_the_quick_recipe_learns_e_within_seconds(tmp_path):
+def test_the_quick_recipe_learns_e_within_seconds(tmp_path, monkeypatch):
+    # The batch norms' running statistics would lag a run this short.
+    monkeypatch.setattr(paper, "ResidualBlocks", partial(paper.ResidualBlocks, momentum=0.8))
     line = "--noise 0 --preset paper --recipe quick --width 4 --batch-size 4 --learning-rate 0.01"
-    sizes = "--epochs 2 --steps-per-epoch 200 --test-skies 4"
+    sizes = "--epochs 2 --steps-per-epoch 50 --test-skies 4"
     train_resunet.main([*line.split(), *sizes.split(), "--out", str(tmp_path)])
     assert json.loads((tmp_path / "scores.json").read_text())["r_squared"]["e"] > 0.3
 

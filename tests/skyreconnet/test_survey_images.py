@@ -69,6 +69,23 @@ def test_the_covariance_of_cells_is_the_mean_over_their_pixels():
     np.testing.assert_allclose(np.ravel(mirrored), expected)
 
 
+def test_draws_have_the_covariance_that_is_applied():
+    signal = Torus(ImageSpectra(matrix(CL), ELL), (8, 8), (6e-3, 1e-3, 0, -5e-3), 1)
+    rng = np.random.default_rng(0)
+    draws = np.array([signal.draw(rng, (6, 5))[1:].ravel() for _ in range(4000)])
+    impulses = np.eye(60).reshape(60, 2, 6, 5)
+    expected = np.array([signal.apply(one, first=1)[1:].ravel() for one in impulses])
+    np.testing.assert_allclose(np.cov(draws.T), expected, atol=0.08 * expected.max())
+
+
+def test_a_matched_filter_undoes_the_covariance():
+    signal = Torus(ImageSpectra(matrix(CL), ELL), (32, 32), (1e-3, 2e-4, 0, -7e-4), 1)
+    pattern = 1.0 * ~holes((32, 32))
+    for weights, unit in zip(signal.matched_filters(pattern, 0.3), np.eye(2), strict=True):
+        found = signal.apply(weights, first=1)[1:] + 0.3 * weights
+        np.testing.assert_allclose(found, 0.3 * unit[:, None, None] * pattern, atol=1e-9)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("projection", "stated"), [("car", True), ("car", False), ("tan", True)])
 def test_i_q_u_are_filled_within_their_stated_error(projection, stated):
@@ -79,7 +96,7 @@ def test_i_q_u_are_filled_within_their_stated_error(projection, stated):
     assert fill.samples.shape == (1, *sky.shape)
     assert np.array_equal(fill.samples[0][:, seen], sky[:, seen])
     error = rms(fill.mean - sky, ~seen)
-    np.testing.assert_allclose(rms(fill.std(8), ~seen), error, rtol=0.2)
+    np.testing.assert_allclose(rms(fill.std(16), ~seen), error, rtol=0.2)
     diffusive = inpaint(sky, seen, method="diffusive").mean
     assert np.all(error < 0.6 * rms(diffusive - sky, ~seen))
 
