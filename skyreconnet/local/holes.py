@@ -6,6 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from resunet_cmb.common.geometry import WcsImage
+from resunet_cmb.common.skymap import SkyMap
 
 _BLOCK = 8  # pixels. Gaps in blocks that touch are one hole.
 _WIDE = 160  # pixels across a hole, from which far pixels matter too
@@ -16,6 +17,8 @@ _LIKE_SIZES = 32  # pixels
 _TOUCHING = np.ones((3, 3))
 
 Box = tuple[slice, slice]
+Filled = tuple[np.ndarray, np.ndarray]
+"""Places in [fields, size], and their values, [sample, place]."""
 
 
 class Hole(NamedTuple):
@@ -26,9 +29,15 @@ class Hole(NamedTuple):
     def is_wide(self) -> bool:
         return max(self.pixels.shape[1:]) > _WIDE
 
-    def meets(self, box: Box) -> bool:
-        pairs = zip(self.box, box, strict=True)
-        return all(ours.start < other.stop and other.start < ours.stop for ours, other in pairs)
+    @property
+    def edges(self) -> np.ndarray:
+        return np.array([(side.start, side.stop) for side in self.box])
+
+
+def overlap(edges: np.ndarray, box: Box) -> np.ndarray:
+    """Whether the box meets those with these `edges`, [..., (y, x), (start, stop)]."""
+    starts, stops = np.transpose([(side.start, side.stop) for side in box])
+    return np.all((edges[..., 0] < stops) & (starts < edges[..., 1]), axis=-1)
 
 
 def outside_of(seen: np.ndarray) -> np.ndarray:
@@ -95,6 +104,22 @@ def window_of(maps: np.ndarray, box: Box) -> np.ndarray:
     y, x = (slice(max(side.start, 0), min(side.stop, size)) for side, size in sides)
     beyond = [(max(-side.start, 0), max(side.stop - size, 0)) for side, size in sides]
     return np.pad(maps[..., y, x], [(0, 0)] * (maps.ndim - 2) + beyond)
+
+
+def window_with_fills(
+    sky: SkyMap, box: Box, fills: list[Filled], samples: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sky's values, [sample, fields, y, x], and which are known, with the fills put in."""
+    shape = (len(sky.seen), *sky.geometry.shape)
+    maps, known = (window_of(part.reshape(shape), box) for part in (sky.values, sky.seen))
+    maps = np.array([maps] * samples)
+    for places, values in fills:
+        field, y, x = np.unravel_index(places, shape)
+        y, x = y - box[0].start, x - box[1].start
+        inside = (y >= 0) & (y < known.shape[1]) & (x >= 0) & (x < known.shape[2])
+        at = field[inside], y[inside], x[inside]
+        maps[:, *at], known[at] = values[:, inside], True
+    return maps, known
 
 
 def continued(image: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ A large hole is filled in tiles from its shore inwards, each of which counts the
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 
 import numpy as np
@@ -17,7 +17,7 @@ from scipy import linalg, ndimage
 from resunet_cmb.common.geometry import ARCMIN, WcsImage
 from skyreconnet.local.depth import Depth
 from skyreconnet.local.evidence import Evidence
-from skyreconnet.local.holes import Box, Hole, rounded_steps, window_of
+from skyreconnet.local.holes import Box, Filled, Hole, rounded_steps, window_with_fills
 from skyreconnet.local.torus import ImageSpectra, torus
 
 _TILE = 64  # pixels on a side that are filled at once
@@ -32,9 +32,13 @@ Generators = Sequence[np.random.Generator | None]
 
 
 def fill_hole(
-    spectra: ImageSpectra, depth: Depth, hole: Hole, generators: Generators
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the hole's places in [fields, size], and a sample, or the mean, for each generator."""
+    spectra: ImageSpectra,
+    depth: Depth,
+    hole: Hole,
+    generators: Generators,
+    earlier: Callable[[Box], list[Filled]],
+) -> Filled:
+    """Return a sample, or the mean, for each generator. `earlier` gives the fills in a region."""
     sky, image = depth.sky, depth.sky.geometry
     assert isinstance(image, WcsImage)
     levels, margins = _surroundings(image, hole)
@@ -42,8 +46,7 @@ def fill_hole(
     region = _grown(hole.box, margins, cell)
     within = _relative(hole.box, region)
     the_image = _relative((slice(0, image.shape[0]), slice(0, image.shape[1])), region)
-    known = window_of(sky.seen.reshape(-1, *image.shape), region)
-    values = np.array([window_of(sky.values.reshape(-1, *image.shape), region)] * len(generators))
+    values, known = window_with_fills(sky, region, earlier(region), len(generators))
     wanted = np.zeros_like(known)
     wanted[:, *within] = hole.pixels
     for tile in _tiles(wanted, known, within):

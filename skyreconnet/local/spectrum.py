@@ -9,15 +9,15 @@ from resunet_cmb.common.geometry import WcsImage, cosine_ramp
 from resunet_cmb.common.workers import ordered_map
 from skyreconnet import checks
 from skyreconnet.local.depth import Depth
-from skyreconnet.local.holes import Box, Hole
-from skyreconnet.local.kriging import fill_hole
+from skyreconnet.local.holes import Box, Hole, overlap
+from skyreconnet.local.sequence import fill_holes
 from skyreconnet.local.torus import ImageSpectra
-from skyreconnet.local.windows import SIDE, Filled, Window, boxes
+from skyreconnet.local.windows import SIDE, Window, boxes
 
 _WINDOWS = 3
 _WIDE_ENOUGH = math.radians(8)  # a narrower window cannot resolve the acoustic peaks
 _WIDE_LEVEL = 2  # the wide window has cells of 4 × 4 pixels
-_WIDE_BELOW = 0.25  # of its highest ℓ, where its cells have no window of their own to speak of
+_WIDE_BELOW = 0.7  # of its highest ℓ. It has far more modes than the narrow ones.
 _CHECKED_BANDS = (1 / 64, 1 / 24, 1 / 6, 1 / 3, 2 / 3)  # their edges over the highest ℓ
 
 
@@ -31,8 +31,8 @@ def image_spectra(
     """
     sky, image = depth.sky, depth.sky.geometry
     assert isinstance(image, WcsImage)
-    jobs = [(box, 0) for box in boxes(depth, _WINDOWS)]
-    first = Window.of(depth, jobs[0][0], [])
+    narrow = boxes(depth, _WINDOWS)
+    first = Window.of(depth, narrow[0], [])
     if sky.ivar is not None or depth.noise:
         checks.require_noise_within_map(first.maps, 1 / first.variance, first.pseudo.weights > 0)
     if len(sky.components) == 3 and not sign_is_stated:
@@ -40,28 +40,30 @@ def image_spectra(
     if stated:
         _check(first, stated)
         return stated
-    rough = first.estimate()
-
     has_wide = SIDE * min(image.pixel_sides) < _WIDE_ENOUGH and min(image.shape) > 1.5 * SIDE
-    wide = [(box, _WIDE_LEVEL) for box in boxes(depth, 1, _WIDE_LEVEL)] if has_wide else []
-    windows = wide + jobs
-    near = [h for h in holes if not h.is_wide and any(h.meets(box) for box, _ in windows)]
+    windows = [(box, _WIDE_LEVEL) for box in boxes(depth, 1, _WIDE_LEVEL)] if has_wide else []
+    windows += [(box, 0) for box in narrow]
+    near = [h for h in holes if not h.is_wide and any(overlap(h.edges, box) for box, _ in windows)]
+    return _measured_when_filled(first.estimate(), depth, near, windows)
 
-    def fill(hole: Hole) -> Filled:
-        rng = np.random.default_rng([0x5EED, *(side.start for side in hole.box)])
-        return fill_hole(rough, depth, hole, [rng])
 
-    def estimate(job: tuple[Box, int]) -> ImageSpectra:
-        box, level = job
+def _measured_when_filled(
+    rough: ImageSpectra, depth: Depth, holes: list[Hole], windows: list[tuple[Box, int]]
+) -> ImageSpectra:
+    """`windows` are boxes and the levels of their cells. A wide one comes first."""
+    fills = list(fill_holes(rough, depth, holes, lambda n: [np.random.default_rng([0x5EED, n])]))
+
+    def estimate(window: tuple[Box, int]) -> ImageSpectra:
+        box, level = window
         return Window.of(depth, box, fills, level).estimate()
 
     with threadpool_limits(1, "blas"):
-        fills = list(ordered_map(fill, near, threads=True))
         found = list(ordered_map(estimate, windows, threads=True))
-    spectra = np.mean([one.at(rough.ell) for one in found[len(wide) :]], axis=0)
+    wide = found.pop(0) if windows[0][1] else None
+    spectra = np.mean([one.at(rough.ell) for one in found], axis=0)
     if wide:
-        share = cosine_ramp(3 * (1 - rough.ell / (_WIDE_BELOW * found[0].ell[-1])))
-        spectra += share * (found[0].at(rough.ell) - spectra)
+        share = cosine_ramp(3 * (1 - rough.ell / (_WIDE_BELOW * wide.ell[-1])))
+        spectra += share * (wide.at(rough.ell) - spectra)
     return ImageSpectra(spectra, rough.ell, is_stated=False)
 
 

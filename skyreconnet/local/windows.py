@@ -10,13 +10,12 @@ from scipy import ndimage
 from resunet_cmb.common.geometry import Flat, WcsImage, unit_vectors
 from resunet_cmb.common.geometry.plane_waves import LARGEST_RADIUS, PlaneWaves
 from resunet_cmb.common.geometry.tangent import angles_of, axes_at
-from resunet_cmb.common.skymap import SkyMap
 from skyreconnet.diffusive import DiffusiveFill
 from skyreconnet.gaussian.deconvolution import taper
 from skyreconnet.gaussian.image_model import edge_taper
 from skyreconnet.gaussian.sky_spectrum import PseudoSpectra, depth_weights, less_white
 from skyreconnet.local.depth import Depth
-from skyreconnet.local.holes import Box, binned, window_of
+from skyreconnet.local.holes import Box, Filled, binned, window_with_fills
 from skyreconnet.local.torus import ImageSpectra
 from skyreconnet.observed import fitted_trend
 
@@ -28,9 +27,6 @@ _SOFT = (1, 9, 9)  # cells over which a change of depth is spread
 _TRUSTED_BAND = 0.9  # of the highest ℓ. Above, noise leaks in from beyond it.
 _FINEST_ELL = 24_000  # the sky of finer pixels is magnified to this
 _BLUR, _TAKEN_OUT = 7.0, 0.97  # a blur's deviation times the highest ℓ, and its share of T
-
-Filled = tuple[np.ndarray, np.ndarray]
-"""Places in [fields, size], and their values."""
 
 
 def boxes(depth: Depth, count: int, level: int = 0) -> list[Box]:
@@ -71,13 +67,14 @@ class Window(NamedTuple):
     maps: np.ndarray
     variance: np.ndarray  # of the noise
     zoom: float  # by which its sky is magnified
+    smearing: float  # the variance along an axis of a pixel's place in its cell, in radians²
 
     @classmethod
     def of(cls, depth: Depth, box: Box, fills: list[Filled], level: int = 0) -> "Window":
         """T's long modes are weakened first, or any taper would spread them over its short ones."""
         image, side = depth.sky.geometry, 2**level
         assert isinstance(image, WcsImage)
-        maps, seen = _with_fills(depth.sky, box, fills)
+        (maps,), seen = window_with_fills(depth.sky, box, fills)
         seen = binned(seen, level, np.all)
         plane, rows = Flat(seen.shape[1:]), (len(seen), -1)
         maps, seen = (binned(maps, level, np.mean) * seen).reshape(rows), seen.reshape(rows)
@@ -101,12 +98,13 @@ class Window(NamedTuple):
         transform = PlaneWaves(axes, vectors, longitude[used], areas[used], int(limit / zoom), zoom)
 
         flattened, gains = maps.copy(), np.ones((len(maps), transform.lmax + 1))
-        blur = _BLUR / limit / (side * np.linalg.norm(image.steps_at(y.mean(), x.mean()), axis=1))
+        steps = np.linalg.norm(image.steps_at(y.mean(), x.mean()), axis=1)
+        blur, smearing = _BLUR / limit / (side * steps), (side**2 - 1) * np.mean(steps**2) / 12
         closed = DiffusiveFill(plane, seen[0])(maps[0]).reshape(plane.shape)
         flattened[0] -= _TAKEN_OUT * ndimage.gaussian_filter(closed, blur).ravel()
         gains[0] -= _TAKEN_OUT * np.exp(-(np.linspace(0, _BLUR, transform.lmax + 1) ** 2) / 2)
         pseudo = PseudoSpectra(transform, flattened[:, used], weights[:, used])
-        return cls(pseudo, gains, maps[:, used], variance[:, used], zoom)
+        return cls(pseudo, gains, maps[:, used], variance[:, used], zoom, smearing)
 
     @property
     def white(self) -> np.ndarray:
@@ -115,19 +113,8 @@ class Window(NamedTuple):
     def estimate(self) -> ImageSpectra:
         spectra = less_white(self.pseudo.estimate() / self.gains / self.gains[:, None], self.white)
         ell = np.arange(int(_TRUSTED_BAND * spectra.shape[-1]))
-        return ImageSpectra(spectra[..., ell] / self.zoom**2, ell * self.zoom, is_stated=False)
-
-
-def _with_fills(sky: SkyMap, box: Box, fills: list[Filled]) -> tuple[np.ndarray, np.ndarray]:
-    shape = (len(sky.seen), *sky.geometry.shape)
-    maps, seen = (window_of(part.reshape(shape), box) for part in (sky.values, sky.seen))
-    for places, values in fills:
-        field, y, x = np.unravel_index(places, shape)
-        y, x = y - box[0].start, x - box[1].start
-        inside = (y >= 0) & (y < maps.shape[1]) & (x >= 0) & (x < maps.shape[2])
-        at = field[inside], y[inside], x[inside]
-        maps[at], seen[at] = values.ravel()[inside], True
-    return maps, seen
+        kept = np.exp(-((ell * self.zoom) ** 2) * self.smearing) * self.zoom**2
+        return ImageSpectra(spectra[..., ell] / kept, ell * self.zoom, is_stated=False)
 
 
 def _middle(box: Box) -> Box:

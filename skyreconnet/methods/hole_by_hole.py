@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from resunet_cmb.common.geometry import WcsImage
 from resunet_cmb.common.skymap import SkyMap
-from resunet_cmb.common.workers import ordered_map, progress
+from resunet_cmb.common.workers import progress
 from skyreconnet.local.depth import Depth
-from skyreconnet.local.holes import Hole, find_holes
-from skyreconnet.local.kriging import fill_hole
+from skyreconnet.local.holes import find_holes
+from skyreconnet.local.sequence import fill_holes
 from skyreconnet.local.spectrum import image_spectra
 from skyreconnet.local.torus import ImageSpectra, torus
 from skyreconnet.methods.interface import Method, Seeds
@@ -37,7 +36,7 @@ class HoleByHole(Method):
         self.filled, self._places, self._show = filled, np.flatnonzero(filled), show
         self._holes, depth = find_holes(sky.geometry, filled), Depth(sky, noise)
         spectra = image_spectra(depth, self._holes, stated, sign_is_stated=sign_is_stated)
-        self._fill = partial(fill_hole, spectra, depth)
+        self._fill = partial(fill_holes, spectra, depth, self._holes)
 
     def mean(self) -> np.ndarray:
         return self._draw([None])[0]
@@ -50,16 +49,11 @@ class HoleByHole(Method):
     def _draw(self, seeds: list[np.random.SeedSequence | None]) -> np.ndarray:
         """One row for each seed, where None gives the mean."""
 
-        def fill(numbered: tuple[int, Hole]) -> tuple[np.ndarray, np.ndarray]:
-            number, hole = numbered
-            return self._fill(hole, [None if s is None else _generator(s, number) for s in seeds])
-
+        results = self._fill(lambda hole: [s and _generator(s, hole) for s in seeds])
+        shown = progress(results, "Holes", len(self._holes)) if self._show else results
         values = np.empty((len(seeds), len(self._places)))
-        with threadpool_limits(1, "blas"):
-            results = ordered_map(fill, list(enumerate(self._holes)), threads=True)
-            shown = progress(results, "Holes", len(self._holes)) if self._show else results
-            for places, found in shown:
-                values[:, np.searchsorted(self._places, places)] = found
+        for places, found in shown:
+            values[:, np.searchsorted(self._places, places)] = found
         torus.cache_clear()
         return values
 
