@@ -8,12 +8,12 @@ from scipy import ndimage
 from resunet_cmb.common.geometry import WcsImage
 from resunet_cmb.common.skymap import SkyMap
 
+TILE = 64  # pixels on a side that are filled at once
 _BLOCK = 8  # pixels. Gaps in blocks that touch are one hole.
 _WIDE = 160  # pixels across a hole, from which far pixels matter too
 _THIN = 4  # pixels across a gap that is filled wherever it runs
 _OUTSIDE_SPAN = 0.25  # of a side of the image
 _PIXEL_TOLERANCE = 0.02  # within which pixels count as alike, and share a covariance
-_LIKE_SIZES = 32  # pixels
 _TOUCHING = np.ones((3, 3))
 
 Box = tuple[slice, slice]
@@ -76,8 +76,13 @@ def find_holes(image: WcsImage, filled: np.ndarray) -> list[Hole]:
 
 
 def _likeness(image: WcsImage, hole: Hole) -> tuple[float, ...]:
-    middle = np.argwhere(hole.pixels)[:, 1:].mean(0) + [side.start for side in hole.box]
-    return *rounded_steps(image, *middle), *(-(-n // _LIKE_SIZES) for n in hole.pixels.shape[1:])
+    sizes = (side > TILE // 2 for side in hole.pixels.shape[1:])
+    return *rounded_steps(image, *middle_of(hole.pixels, hole.box)), hole.is_wide, *sizes
+
+
+def middle_of(pixels: np.ndarray, box: Box) -> np.ndarray:
+    """The mean (y, x) on the image of those pixels, [fields, y, x] in the box, that are set."""
+    return np.argwhere(pixels)[:, 1:].mean(0) + [side.start for side in box]
 
 
 def _in_blocks(mask: np.ndarray, side: int, combine: np.ufunc) -> np.ndarray:

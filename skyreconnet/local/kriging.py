@@ -17,10 +17,17 @@ from scipy import linalg, ndimage
 from resunet_cmb.common.geometry import ARCMIN, WcsImage
 from skyreconnet.local.depth import Depth
 from skyreconnet.local.evidence import Evidence
-from skyreconnet.local.holes import Box, Filled, Hole, rounded_steps, window_with_fills
+from skyreconnet.local.holes import (
+    TILE,
+    Box,
+    Filled,
+    Hole,
+    middle_of,
+    rounded_steps,
+    window_with_fills,
+)
 from skyreconnet.local.torus import ImageSpectra, torus
 
-_TILE = 64  # pixels on a side that are filled at once
 _LEVELS = (5, 7)  # the fewest and the most. The largest cells have a side of 2 to one less.
 _REACH = 2  # of those cells, beyond the tile
 _POLARIZED_REACH = 37 * ARCMIN  # with less, the E of a sample would leak into B at ℓ < 500
@@ -49,13 +56,14 @@ def fill_hole(
     values, known = window_with_fills(sky, region, earlier(region), len(generators))
     wanted = np.zeros_like(known)
     wanted[:, *within] = hole.pixels
+    first_tile = tuple(slice(side.start, min(side.stop, side.start + TILE)) for side in hole.box)
+    ny, nx = (_torus_side(side, cell) for side in _grown(first_tile, margins, cell))
     for tile in _tiles(wanted, known, within):
         box = _grown(tile, margins, cell)
         target = np.zeros_like(known[:, *box])
         target[:, *_relative(tile, box)] = wanted[:, *tile]
         on_image = _relative(box, the_image)
-        middle = np.argwhere(target)[:, 1:].mean(0) + [side.start for side in on_image]
-        ny, nx = (_torus_side(n, cell) for n in target.shape[1:])
+        middle = middle_of(target, on_image) if hole.is_wide else middle_of(hole.pixels, hole.box)
         signal = torus(spectra, (ny, nx), rounded_steps(image, *middle), levels)
         variance = depth.variance(on_image, signal.finest)
         variance += _NOISE_FLOOR * signal.variance[:, None, None]
@@ -81,10 +89,10 @@ def _surroundings(image: WcsImage, hole: Hole) -> tuple[int, tuple[int, ...]]:
     return levels, tuple(cell * math.ceil(pixels / cell) for pixels in reach)
 
 
-def _torus_side(window: int, cell: int) -> int:
-    """One of few sizes, so that holes share their torus."""
+def _torus_side(window: slice, cell: int) -> int:
+    """One of few sizes, so that tiles and holes share their torus."""
     step = max(cell, _SEAM)
-    return step * math.ceil((window + _SEAM) / step)
+    return step * math.ceil((window.stop - window.start + _SEAM) / step)
 
 
 def _krige(
@@ -109,9 +117,9 @@ def _krige(
 
 def _tiles(wanted: np.ndarray, known: np.ndarray, box: Box) -> list[Box]:
     """The parts of the box that hold some of the hole, the nearest to its shore first."""
-    starts = (range(side.start, side.stop, _TILE) for side in box)
+    starts = (range(side.start, side.stop, TILE) for side in box)
     tiles = [
-        (slice(y, min(y + _TILE, box[0].stop)), slice(x, min(x + _TILE, box[1].stop)))
+        (slice(y, min(y + TILE, box[0].stop)), slice(x, min(x + TILE, box[1].stop)))
         for y, x in product(*starts)
     ]
     if len(tiles) == 1:
@@ -120,7 +128,7 @@ def _tiles(wanted: np.ndarray, known: np.ndarray, box: Box) -> list[Box]:
     return sorted((t for t in tiles if wanted[:, *t].any()), key=lambda t: distance[t].mean())
 
 
-def _grown(box: Box, margins: tuple[int, ...], multiple: int) -> Box:
+def _grown(box: Sequence[slice], margins: tuple[int, ...], multiple: int) -> Box:
     sides = (multiple * math.ceil((s.stop - s.start) / multiple) for s in box)
     spans = zip(box, sides, margins, strict=True)
     y, x = (slice(s.start - margin, s.start + n + margin) for s, n, margin in spans)

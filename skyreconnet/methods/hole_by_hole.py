@@ -49,7 +49,7 @@ class HoleByHole(Method):
     def _draw(self, seeds: list[np.random.SeedSequence | None]) -> np.ndarray:
         """One row for each seed, where None gives the mean."""
 
-        results = self._fill(lambda hole: [s and _generator(s, hole) for s in seeds])
+        results = self._fill(lambda hole: [_generator(seed, hole) for seed in seeds])
         shown = progress(results, "Holes", len(self._holes)) if self._show else results
         values = np.empty((len(seeds), len(self._places)))
         for places, found in shown:
@@ -58,6 +58,8 @@ class HoleByHole(Method):
         return values
 
 
-def _generator(seed: np.random.SeedSequence, hole: int) -> np.random.Generator:
+def _generator(seed: np.random.SeedSequence | None, hole: int) -> np.random.Generator | None:
+    if seed is None:
+        return None
     key = (*seed.spawn_key, hole)
     return np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed.entropy, spawn_key=key)))
