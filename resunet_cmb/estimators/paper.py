@@ -51,6 +51,12 @@ def build_resunet(
     return keras.Model(qu, branches, name="resunet")
 
 
+def shift_output(network: keras.Model, name: str, offset: float) -> None:
+    """Add a constant to one field of `build_resunet`, in the batch norm that ends its branch."""
+    last_norm = network.get_layer(name).input._keras_history.operation
+    last_norm.beta.assign_add([offset])
+
+
 def in_physical_units(
     network: keras.Model, moments: Moments, *, taper_first: bool = True
 ) -> keras.Model:

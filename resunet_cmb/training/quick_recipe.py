@@ -31,7 +31,7 @@ _FADE = (0.1, 0.6)  # the shares of the run between which it falls to 1
 _FAINT = ("alpha", "tau")
 _FIELD_WEIGHTS = {"alpha": 1.0, "kappa": 1.0, "tau": 0.5, "e": 0.3}
 _LEAST_RECOVERED = 0.1
-_MOMENT_SKIES, _VALIDATION_SKIES = 64, 32
+_MOMENT_SKIES, _VALIDATION_SKIES, _OFFSET_SKIES = 64, 32, 64
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,22 @@ class QuickLesson:
 
         network = self.build(Flat().shape[0])
         network.set_weights(weights)
+        self._remove_offsets(network)
         moments = {name: (0.0, deviation) for name, deviation in self.crops.deviations.items()}
         return in_physical_units(network, moments | {"u": moments["q"]}, taper_first=False)
+
+    def _remove_offsets(self, network: "keras.Model") -> None:
+        """In a crop, every pixel feels an edge. Far from any, each output gains a constant."""
+        from resunet_cmb.estimators.compiled import compiled
+        from resunet_cmb.estimators.paper import shift_output
+
+        skies = self.crops.simulator.skies(0, range(_OFFSET_SKIES), stream=Stream.TRAINING)
+        deviations, taper = self.crops.deviations, Flat().paper_taper()
+        found = [compiled(network)(qu[None] / deviations["q"], qu.shape) for qu in skies.qu]
+        for name in self.fields:
+            truth = getattr(skies, name).mean(axis=0) / deviations[name]
+            error = np.mean([maps[name] for maps in found], axis=0) - truth
+            shift_output(network, name, -np.average(error, weights=taper))
 
     def _importance(self, name: str, grid: Flat) -> np.ndarray:
         """Weights 1 / ρ² on the modes, with which a change in the loss is one in ln N_L."""

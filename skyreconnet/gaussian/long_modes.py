@@ -23,8 +23,8 @@ def with_removed_dipole(signal: SkySignal) -> SkySignal:
     return replace(signal, spectra=spectra)
 
 
-def agrees_with_no_dipole(fill: ExactFill, temperature: np.ndarray) -> bool:
-    """Test t = W d against its covariance W C Wᵀ, where W weighs the trends by about C⁻¹."""
+def trend_scatter(fill: ExactFill) -> np.ndarray:
+    """W C Wᵀ on a sky with no monopole or dipole, where W weighs the trends by about C⁻¹."""
     assert isinstance(fill.signal, SkySignal)
     signal, seen, weights = with_removed_dipole(fill.signal), fill.seen[0], fill.whitened_trends
     spread = np.zeros((len(weights), 1, len(seen)))
@@ -32,9 +32,13 @@ def agrees_with_no_dipole(fill: ExactFill, temperature: np.ndarray) -> bool:
     transform, spectrum = signal.transform, signal.spectra[0, 0]
     alm = np.concatenate([transform.transpose(row) for row in spread])
     covariance = transform.spectra(alm) @ (spectrum * (2 * np.arange(len(spectrum)) + 1))
-    covariance += weights * fill.noise[: weights.shape[1]] @ weights.T
-    found = weights @ temperature[seen]
-    return bool(found @ np.linalg.solve(covariance, found) < chdtri(len(found), _CHANCE))
+    return covariance + weights * fill.noise[: weights.shape[1]] @ weights.T
+
+
+def agrees_with_no_dipole(fill: ExactFill, scatter: np.ndarray, temperature: np.ndarray) -> bool:
+    """Test W d against its `trend_scatter`."""
+    found = fill.whitened_trends @ temperature[fill.seen[0]]
+    return bool(found @ np.linalg.solve(scatter, found) < chdtri(len(found), _CHANCE))
 
 
 def with_trend_restored(

@@ -1,5 +1,6 @@
 """Filling an image on the sky one hole at a time, so that the cost follows the holes."""
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 
@@ -17,6 +18,7 @@ from skyreconnet.methods.interface import Method, Seeds
 
 _VALUES_AT_ONCE = 2**24  # of samples that share each hole's factorisation
 _MOST_AT_ONCE = 16
+_CROWDED = 0.1  # of Q and U. A fifth in holes of 5′ raises BB by 16% below ℓ = 1200.
 
 
 class HoleByHole(Method):
@@ -36,12 +38,20 @@ class HoleByHole(Method):
         self.filled, self._places, self._show = filled, np.flatnonzero(filled), show
         self._holes, depth = find_holes(sky.geometry, filled), Depth(sky, noise)
         spectra = image_spectra(depth, self._holes, stated, sign_is_stated=sign_is_stated)
+        of_q_and_u = np.count_nonzero(filled[1:])
+        self._crowding = of_q_and_u / max(of_q_and_u + np.count_nonzero(sky.seen[1:]), 1)
         self._fill = partial(fill_holes, spectra, depth, self._holes)
 
     def mean(self) -> np.ndarray:
         return self._draw([None])[0]
 
     def samples(self, seeds: Seeds) -> Iterator[np.ndarray]:
+        if seeds and self._crowding > _CROWDED:
+            warnings.warn(
+                f"Holes hide {self._crowding:.0%} of Q and U. A sample's BB may be too high "
+                "by about as much, so check it on simulations.",
+                stacklevel=2,
+            )
         at_once = int(np.clip(_VALUES_AT_ONCE // len(self._places), 1, _MOST_AT_ONCE))
         for first in range(0, len(seeds), at_once):
             yield from self._draw(list(seeds[first : first + at_once]))

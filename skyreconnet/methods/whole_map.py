@@ -92,14 +92,15 @@ class Exact(WholeMap):
                 assert isinstance(model.signal, SkySignal)
                 signal = long_modes.with_drawn_spectrum(model.signal, self._evidence.pseudo, rng)
                 model = replace(model, signal=signal)
-                exact = exact.assuming(signal, free_trends=not self.dipole_is_removed)
+                exact = exact.assuming(signal)
             # The fill is linear, so one solve serves for both of its terms.
             sky = model.draw(rng)
             yield self._restore(sky + exact(self._standard - sky, tolerance))
 
     def _consider_removed_dipole(self, *, insist: bool) -> None:
         temperature = self._standard[0] + self._seen[0] * self._trend / self._scale[0]
-        if not long_modes.agrees_with_no_dipole(self._exact, temperature):
+        scatter = long_modes.trend_scatter(self._exact)
+        if not long_modes.agrees_with_no_dipole(self._exact, scatter, temperature):
             if not insist:
                 return
             warnings.warn(
@@ -112,7 +113,7 @@ class Exact(WholeMap):
         if self._spectra is None:
             signal = long_modes.with_trend_restored(signal, self._evidence.pseudo, temperature)
         self._model = replace(self._model, signal=long_modes.with_removed_dipole(signal))
-        self._exact = self._exact.assuming(self._model.signal, free_trends=False)
+        self._exact = self._exact.without_trends(self._model.signal, scatter)
         self._standard[0], self._trend = temperature, np.zeros(1)
         self.dipole_is_removed = True
 

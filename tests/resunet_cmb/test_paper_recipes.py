@@ -71,6 +71,16 @@ def test_the_quick_recipe_learns_e_within_seconds(tmp_path, monkeypatch):
     assert json.loads((tmp_path / "scores.json").read_text())["r_squared"]["e"] > 0.3
 
 
+def test_the_offsets_that_crops_leave_are_removed():
+    lesson = QuickLesson(plan(recipe="quick", width=2))
+    network = lesson.build()
+    paper.shift_output(network, "kappa", 50.0)
+    qu = resunet_cmb.simulate(0.0, periodic=True, seed=3).qu[None]
+    assert np.mean(network(qu[:, :32, :32] / 100)["kappa"]) > 40
+    kappa = np.asarray(lesson.for_users(network.get_weights())(qu)["kappa"])
+    assert abs(kappa.mean()) < 0.2 * kappa.std()
+
+
 @pytest.mark.parametrize(("noise", "gains"), [(0, {"alpha": 3, "kappa": 2}), (1, {"kappa": 1})])
 def test_the_shipped_copies_beat_the_plain_quadratic_estimator(noise, gains):
     model, edges = resunet_cmb.shipped_model(noise, preset="paper"), (250, 1000)

@@ -113,6 +113,21 @@ def test_a_sample_leaks_no_e_into_b():
     assert b_power(sky * seen) > 1.5 * b_power(sky)
 
 
+def test_crowded_holes_build_on_each_other_and_their_samples_get_a_warning():
+    sky, ivar = (maps[..., :64, :64] for maps in observed())
+    seen, options = holes(sky.shape, 8, 32), {"cl": CL, "ivar": ivar, "convention": "COSMO"}
+    with pytest.warns(UserWarning, match="Holes hide 19% of Q and U"):
+        inpaint(sky, seen, **options)
+    together = inpaint(sky, seen, samples=0, **options).mean
+    changes = []
+    for one in (np.s_[y : y + 32, x : x + 32] for y in (0, 32) for x in (0, 32)):
+        others_seen = np.ones_like(seen)
+        others_seen[one] = seen[one]
+        again = inpaint(together, others_seen, samples=0, **options).mean
+        changes.append(rms(again - together, ~others_seen) / rms(together - sky, ~seen))
+    assert np.min(changes, axis=0) == pytest.approx(0, abs=1e-3)  # the last one saw all the rest
+
+
 @pytest.mark.parametrize("given", ["nothing", "ivar", "ivar with holes"])
 def test_deep_and_shallow_holes_get_their_own_noise(given):
     shallow = np.indices((160, 240))[1] >= 180
