@@ -22,6 +22,7 @@ def conjugate_gradients(
     *,
     tolerance: float,
     max_iterations: int,
+    slack: float = 1.0,
     deflate: Callable[[np.ndarray], object] = lambda residual: None,
     watch: Callable[[float], object] = lambda error: None,
 ) -> Solution:
@@ -35,6 +36,7 @@ def conjugate_gradients(
         apply: Multiplies by A.
         b: Real or complex, of any shape. It is not changed.
         precondition: Multiplies by an approximate inverse of A.
+        slack: A factor on the tolerance of the first test.
         deflate: Takes out of each residual, in place, a part that is solved for by other means.
         watch: Is told the error after each step.
     """
@@ -42,7 +44,7 @@ def conjugate_gradients(
     deflate(residual)
     direction = precondition(residual)
     size = _dot(residual, direction)
-    initial = np.array([size, _dot(residual, residual)])
+    initial = np.array([size, slack**2 * _dot(residual, residual)])
     error, iterations = float(residual.any()), 0
     while error > tolerance and iterations < max_iterations:
         product = apply(direction)

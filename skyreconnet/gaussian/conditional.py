@@ -17,6 +17,9 @@ from resunet_cmb.common.geometry import Lattice
 from resunet_cmb.common.solver import conjugate_gradients
 from skyreconnet.gaussian.preconditioner import BlockSizes, LocalInverse
 
+# Where the trends are not free, a faint one outlasts the rest of the residual by many iterations.
+_TREND_SLACK = 3.0
+
 
 class Signal(Protocol):
     """A Gaussian field on a grid. Maps are [fields, size]."""
@@ -83,22 +86,12 @@ class ExactFill:
             [self.inverses[0](trend[:, None])[:, 0] for trend in self.known_trends], float
         )
         self.trend_covariance = np.linalg.pinv(self.whitened_trends @ self.known_trends.T, 1e-8)
-        self.trend_gains: np.ndarray | None = None
 
-    def assuming(self, signal: Signal) -> "ExactFill":
+    def assuming(self, signal: Signal, *, free_trends: bool) -> "ExactFill":
         """Return the fill for a similar signal, which this one's preconditioner serves too."""
         other = copy(self)
         other.signal = signal
-        return other
-
-    def without_trends(self, signal: Signal, scatter: np.ndarray) -> "ExactFill":
-        """The same, with t = 0. `scatter` is the covariance of `whitened_trends` times the map.
-
-        No local inverse knows how little of the trends is left, so that is added to it.
-        """
-        other = self.assuming(signal)
-        other.trend_covariance = 0 * self.trend_covariance
-        other.trend_gains = np.linalg.pinv(scatter, 1e-8) - self.trend_covariance
+        other.trend_covariance = self.trend_covariance * free_trends
         return other
 
     def __call__(self, maps: np.ndarray, tolerance: float) -> np.ndarray:
@@ -130,6 +123,7 @@ class ExactFill:
                 self._precondition,
                 tolerance=tolerance,
                 max_iterations=self.effort.max_iterations,
+                slack=1.0 if self.trend_covariance.any() else _TREND_SLACK,
                 deflate=deflate,
                 watch=watch,
             )
@@ -149,11 +143,7 @@ class ExactFill:
 
     def _precondition(self, values: np.ndarray) -> np.ndarray:
         parts = zip(self.inverses, self._by_group(values), strict=True)
-        result = np.concatenate([inverse(part).T.ravel() for inverse, part in parts], dtype=float)
-        if self.trend_gains is not None:
-            weights, of_t = self.whitened_trends, slice(self.whitened_trends.shape[1])
-            result[of_t] += self.trend_gains @ (weights @ values[of_t]) @ weights
-        return result
+        return np.concatenate([inverse(part).T.ravel() for inverse, part in parts], dtype=float)
 
     def _by_group(self, values: np.ndarray) -> list[np.ndarray]:
         """Split the seen values into T, [pixels, 1], and Q, U, [pixels, 2]."""

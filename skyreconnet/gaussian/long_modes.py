@@ -14,6 +14,7 @@ DIPOLES = ("auto", "free", "removed")
 _LEFT_OVER = 1e-6  # C_0 and C_1 of a map that has had them removed, over its mean C_2 to C_5
 _CHANCE = 1e-3  # that a map with neither is taken to have them, if its spectrum is known
 _FEWEST_MODES = 5  # to draw a band's power from, below which its mean would be far too large
+_HIGHER_DRAWS = 0.02  # their share
 _TREND_REACH = 6  # the ℓ up to which a fitted trend takes power, times the root of the seen share
 
 
@@ -23,8 +24,8 @@ def with_removed_dipole(signal: SkySignal) -> SkySignal:
     return replace(signal, spectra=spectra)
 
 
-def trend_scatter(fill: ExactFill) -> np.ndarray:
-    """W C Wᵀ on a sky with no monopole or dipole, where W weighs the trends by about C⁻¹."""
+def agrees_with_no_dipole(fill: ExactFill, temperature: np.ndarray) -> bool:
+    """Test t = W d against its covariance W C Wᵀ, where W weighs the trends by about C⁻¹."""
     assert isinstance(fill.signal, SkySignal)
     signal, seen, weights = with_removed_dipole(fill.signal), fill.seen[0], fill.whitened_trends
     spread = np.zeros((len(weights), 1, len(seen)))
@@ -32,13 +33,9 @@ def trend_scatter(fill: ExactFill) -> np.ndarray:
     transform, spectrum = signal.transform, signal.spectra[0, 0]
     alm = np.concatenate([transform.transpose(row) for row in spread])
     covariance = transform.spectra(alm) @ (spectrum * (2 * np.arange(len(spectrum)) + 1))
-    return covariance + weights * fill.noise[: weights.shape[1]] @ weights.T
-
-
-def agrees_with_no_dipole(fill: ExactFill, scatter: np.ndarray, temperature: np.ndarray) -> bool:
-    """Test W d against its `trend_scatter`."""
-    found = fill.whitened_trends @ temperature[fill.seen[0]]
-    return bool(found @ np.linalg.solve(scatter, found) < chdtri(len(found), _CHANCE))
+    covariance += weights * fill.noise[: weights.shape[1]] @ weights.T
+    found = weights @ temperature[seen]
+    return bool(found @ np.linalg.solve(covariance, found) < chdtri(len(found), _CHANCE))
 
 
 def with_trend_restored(
@@ -57,8 +54,18 @@ def with_drawn_spectrum(
     signal: SkySignal, pseudo: PseudoSpectra, rng: np.random.Generator
 ) -> SkySignal:
     """Draw TT given the map, as a Gibbs sampler does: C_b = Ĉ_b ν / χ²_ν for ν seen modes."""
-    modes = np.maximum(pseudo.seen_share * pseudo.bands.totals, _FEWEST_MODES)
+    modes = _seen_modes(pseudo)
     return _scaled(signal, np.log(modes / rng.chisquare(modes)), pseudo)
+
+
+def with_high_draw(signal: SkySignal, pseudo: PseudoSpectra) -> SkySignal:
+    """For the preconditioner, which suffers from too little power and hardly from too much."""
+    modes = _seen_modes(pseudo)
+    return _scaled(signal, np.log(modes / chdtri(modes, 1 - _HIGHER_DRAWS)), pseudo)
+
+
+def _seen_modes(pseudo: PseudoSpectra) -> np.ndarray:
+    return np.maximum(pseudo.seen_share * pseudo.bands.totals, _FEWEST_MODES)
 
 
 def _scaled(signal: SkySignal, log_factors: np.ndarray, pseudo: PseudoSpectra) -> SkySignal:

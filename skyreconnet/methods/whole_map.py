@@ -76,8 +76,13 @@ class Exact(WholeMap):
     ) -> None:
         super().__init__(sky, standardised, spectra, variance)
         self._tolerance, self._model = tolerance, self._gaussian_model(effort)
-        self._exact = ExactFill(self._model, sky.seen, effort)
         self._draws_spectrum = spectra is None and isinstance(self._grid, Healpix)
+        signal = loudest = self._model.signal
+        if self._draws_spectrum:
+            assert isinstance(signal, SkySignal)
+            loudest = long_modes.with_high_draw(signal, self._evidence.pseudo)
+        exact = ExactFill(replace(self._model, signal=loudest), sky.seen, effort)
+        self._exact = exact.assuming(signal, free_trends=True)
         if dipole != "free" and is_whole_sphere(self._grid) and self._scale[0, 0] > 0:
             self._consider_removed_dipole(insist=dipole == "removed")
 
@@ -92,15 +97,14 @@ class Exact(WholeMap):
                 assert isinstance(model.signal, SkySignal)
                 signal = long_modes.with_drawn_spectrum(model.signal, self._evidence.pseudo, rng)
                 model = replace(model, signal=signal)
-                exact = exact.assuming(signal)
+                exact = exact.assuming(signal, free_trends=not self.dipole_is_removed)
             # The fill is linear, so one solve serves for both of its terms.
             sky = model.draw(rng)
             yield self._restore(sky + exact(self._standard - sky, tolerance))
 
     def _consider_removed_dipole(self, *, insist: bool) -> None:
         temperature = self._standard[0] + self._seen[0] * self._trend / self._scale[0]
-        scatter = long_modes.trend_scatter(self._exact)
-        if not long_modes.agrees_with_no_dipole(self._exact, scatter, temperature):
+        if not long_modes.agrees_with_no_dipole(self._exact, temperature):
             if not insist:
                 return
             warnings.warn(
@@ -113,7 +117,7 @@ class Exact(WholeMap):
         if self._spectra is None:
             signal = long_modes.with_trend_restored(signal, self._evidence.pseudo, temperature)
         self._model = replace(self._model, signal=long_modes.with_removed_dipole(signal))
-        self._exact = self._exact.without_trends(self._model.signal, scatter)
+        self._exact = self._exact.assuming(self._model.signal, free_trends=False)
         self._standard[0], self._trend = temperature, np.zeros(1)
         self.dipole_is_removed = True
 
