@@ -18,6 +18,7 @@ from resunet_cmb.common.solver import conjugate_gradients
 from skyreconnet.gaussian.preconditioner import BlockSizes, LocalInverse
 
 # Where the trends are not free, a faint one outlasts the rest of the residual by many iterations.
+# Polarization gets no slack: what is left of its long E would pass for B.
 _TREND_SLACK = 3.0
 
 
@@ -123,7 +124,7 @@ class ExactFill:
                 self._precondition,
                 tolerance=tolerance,
                 max_iterations=self.effort.max_iterations,
-                slack=1.0 if self.trend_covariance.any() else _TREND_SLACK,
+                slack=1.0 if self.trend_covariance.any() or len(maps) > 1 else _TREND_SLACK,
                 deflate=deflate,
                 watch=watch,
             )

@@ -35,7 +35,7 @@ def test_a_reconstruction_model_gives_the_same_maps(folder, name, noise):
     maps = resunet_cmb.reconstruct(*np.moveaxis(expected.pop("qu"), -1, 0), noise, model=model)
     assert relative_difference(maps.unbiased().e[::4, ::4], expected.pop("unbiased_e")) < 1e-3
     for field, values in expected.items():
-        # That release's τ holds the rounding errors of E: 2e-3 of it, and other ones on each CPU.
+        # τ shares an FFT with E, whose rounding errors are 2e-3 of it and differ between CPUs.
         tolerance = 4e-3 if (name, field) == ("resunet_guided", "tau") else 1e-3
         assert relative_difference(getattr(maps, field)[::4, ::4], values) < tolerance
 

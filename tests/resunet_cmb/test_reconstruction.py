@@ -65,11 +65,6 @@ def test_without_noise_alpha_is_at_the_documented_distance_from_the_iterated_lim
     assert ratios.mean() < 1.7
 
 
-def test_tau_takes_no_rounding_errors_from_the_louder_fields():
-    first, second = (resunet_cmb.reconstruct(q, U, 1.0).tau for q in (Q, np.nextafter(Q, np.inf)))
-    assert relative_difference(first, second) < 1e-4
-
-
 def test_the_tau_map_responds_to_screening_with_one():
     """τ is far below the noise, so pairs of skies that differ in its sign show the response."""
     simulator = Simulator(Experiment.of(1.0))

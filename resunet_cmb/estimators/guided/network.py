@@ -86,6 +86,4 @@ class GuidedNetwork(keras.Model):
 
 
 def _transform(four: list[Tensor]) -> list[Tensor]:
-    """Maps that share a transform share their rounding errors, so the two faint ones pair up."""
-    (alpha, tau), (kappa, e) = hartley(*four[::2]), hartley(*four[1::2])
-    return [alpha, kappa, tau, e]
+    return [*hartley(*four[:2]), *hartley(*four[2:])]
