@@ -39,7 +39,7 @@ class HoleByHole(Method):
         self._holes, depth = find_holes(sky.geometry, filled), Depth(sky, noise)
         spectra = image_spectra(depth, self._holes, stated, sign_is_stated=sign_is_stated)
         of_q_and_u = np.count_nonzero(filled[1:])
-        self._crowding = of_q_and_u / max(of_q_and_u + np.count_nonzero(sky.seen[1:]), 1)
+        self._crowding = of_q_and_u / (of_q_and_u + np.count_nonzero(sky.seen[1:]) or 1)
         self._fill = partial(fill_holes, spectra, depth, self._holes)
 
     def mean(self) -> np.ndarray:
