@@ -1,9 +1,10 @@
 """The variance of an image's white noise in each pixel of a window, holes included."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import ndimage
 
 from resunet_cmb.common.geometry import ARCMIN, WcsImage
 from resunet_cmb.common.skymap import SkyMap
@@ -14,7 +15,10 @@ from skyreconnet.observed import POLARIZATION_VARIANCE
 _SMOOTHINGS = (35, 19, 9)  # cells on a side, each of 2 × 2 pixels
 _ENOUGH = 0.3  # of a square that must be known, or else the next wider one is used
 _UNEVEN = 4.0  # the range of the noise in a window, beyond which it may have a step
-_FEW_CELLS, _OVER_GEOMETRIC = 3, 1.3  # even noise in such squares has a mean below this factor
+# A percentile in a square of cells keeps a step sharp. It lies below the median, since `_finest`
+# spreads the shallow side by a pixel. A second and wider one straightens the step within a hole.
+_PERCENTILE, _SQUARES = 42, (5, 7)
+_ALIKE = 2  # octaves of noise power within which cells are averaged together
 _LEAST_SHARE = 0.1  # of the finest structure, that is noise even if the signal could explain it
 
 
@@ -82,31 +86,38 @@ def _in_cells(inner: np.ndarray) -> np.ndarray:
 
 
 def _local_level(power: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """A plain mean would carry the noise of a shallow part far into a deep one."""
+    """The mean power of the cells nearby. Near a step in depth, of those on the same side."""
     level = _spread(power, known).clip(0)
     if not level.max() > _UNEVEN * level.min():
         return level
-    ((total, share),) = _means(power, known, (_FEW_CELLS,))
-    usable = (known > 0) & (total > 0)
-    logs = np.log(total / share.clip(1e-3), out=np.zeros_like(total), where=usable)
-    return np.minimum(level, _OVER_GEOMETRIC * np.exp(_spread(logs, usable)))
+    usable = power > 0
+    octaves = np.log2(power / known.clip(1 / 4), out=np.zeros_like(power), where=usable)
+    for side in _SQUARES:
+        octaves = ndimage.percentile_filter(continued(octaves, usable), _PERCENTILE, side)
+    loudest = ndimage.maximum_filter(octaves, _SQUARES[0])
+    for octave in np.unique(octaves.round()):
+        here = octaves.round() == octave
+        alike = known * (octaves > octave - _ALIKE) * (loudest < octave + _ALIKE)
+        found = _spread(power * (alike > 0), alike) if alike.any() else np.exp2(octaves)
+        level[here] = found[here]
+    return level.clip(0)
 
 
 def _spread(values: np.ndarray, known: np.ndarray) -> np.ndarray:
     """The mean of the known values about each pixel, [y, x]. The others must be 0."""
-    mean = np.full(values.shape, values.sum() / max(known.sum(), 1))
-    for total, share in _means(values, known, _SMOOTHINGS):
+    mean = np.full(values.shape, values.sum() / (known.sum() or 1))
+    for total, share in _means(values, known):
         np.divide(total, share, out=mean, where=share > _ENOUGH)
     return mean
 
 
-def _means(values: np.ndarray, known: np.ndarray, sides: Sequence[int]) -> Iterator[np.ndarray]:
+def _means(values: np.ndarray, known: np.ndarray) -> Iterator[np.ndarray]:
     """Of both maps in squares of each side, [2, y, x], from one table of running sums."""
-    (ny, nx), reach = values.shape, max(sides) // 2 + 1
+    (ny, nx), reach = values.shape, max(_SMOOTHINGS) // 2 + 1
     table = np.zeros((2, ny + 2 * reach, nx + 2 * reach))
     table[:, reach:-reach, reach:-reach] = values, known
     table.cumsum(axis=2, out=table).cumsum(axis=1, out=table)
-    for side in sides:
+    for side in _SMOOTHINGS:
         first, last = reach - side // 2 - 1, reach + side // 2
         rows = table[:, last : last + ny] - table[:, first : first + ny]
         yield (rows[..., last : last + nx] - rows[..., first : first + nx]) / side**2

@@ -29,14 +29,15 @@ class Hole(NamedTuple):
     def is_wide(self) -> bool:
         return max(self.pixels.shape[1:]) > _WIDE
 
-    @property
-    def edges(self) -> np.ndarray:
-        return np.array([(side.start, side.stop) for side in self.box])
+
+def edges_of(box: Box) -> np.ndarray:
+    """[(y, x), (start, stop)]."""
+    return np.array([(side.start, side.stop) for side in box])
 
 
 def overlap(edges: np.ndarray, box: Box) -> np.ndarray:
-    """Whether the box meets those with these `edges`, [..., (y, x), (start, stop)]."""
-    starts, stops = np.transpose([(side.start, side.stop) for side in box])
+    """Whether the box meets those with these `edges`, which may be stacked."""
+    starts, stops = edges_of(box).T
     return np.all((edges[..., 0] < stops) & (starts < edges[..., 1]), axis=-1)
 
 

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from resunet_cmb.common.workers import ordered_map
 from skyreconnet.local.depth import Depth
-from skyreconnet.local.holes import Box, Filled, Hole, overlap
+from skyreconnet.local.holes import Box, Filled, Hole, edges_of, overlap
 from skyreconnet.local.kriging import Generators, fill_hole
 from skyreconnet.local.torus import ImageSpectra
 
@@ -20,7 +20,7 @@ def fill_holes(
     spectra: ImageSpectra, depth: Depth, holes: list[Hole], generators: Callable[[int], Generators]
 ) -> Iterator[Filled]:
     """Yield each hole's fills in turn. `generators` gives those of the hole with a number."""
-    edges = np.array([hole.edges for hole in holes])
+    edges = np.array([edges_of(hole.box) for hole in holes])
     fills = [Future[Filled]() for _ in holes]
 
     def fill(number: int) -> Filled:

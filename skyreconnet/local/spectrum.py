@@ -9,7 +9,7 @@ from resunet_cmb.common.geometry import WcsImage, cosine_ramp
 from resunet_cmb.common.workers import ordered_map
 from skyreconnet import checks
 from skyreconnet.local.depth import Depth
-from skyreconnet.local.holes import Box, Hole, overlap
+from skyreconnet.local.holes import Box, Hole, edges_of, overlap
 from skyreconnet.local.sequence import fill_holes
 from skyreconnet.local.torus import ImageSpectra
 from skyreconnet.local.windows import SIDE, Window, boxes
@@ -43,15 +43,13 @@ def image_spectra(
     has_wide = SIDE * min(image.pixel_sides) < _WIDE_ENOUGH and min(image.shape) > 1.5 * SIDE
     windows = [(box, _WIDE_LEVEL) for box in boxes(depth, 1, _WIDE_LEVEL)] if has_wide else []
     windows += [(box, 0) for box in narrow]
-    near = [h for h in holes if not h.is_wide and any(overlap(h.edges, box) for box, _ in windows)]
-    return _measured_when_filled(first.estimate(), depth, near, windows)
-
-
-def _measured_when_filled(
-    rough: ImageSpectra, depth: Depth, holes: list[Hole], windows: list[tuple[Box, int]]
-) -> ImageSpectra:
-    """`windows` are boxes and the levels of their cells. A wide one comes first."""
-    fills = list(fill_holes(rough, depth, holes, lambda n: [np.random.default_rng([0x5EED, n])]))
+    near = [
+        hole
+        for hole in holes
+        if not hole.is_wide and any(overlap(edges_of(hole.box), box) for box, _ in windows)
+    ]
+    rough = first.estimate()
+    fills = list(fill_holes(rough, depth, near, lambda n: [np.random.default_rng([0x5EED, n])]))
 
     def estimate(window: tuple[Box, int]) -> ImageSpectra:
         box, level = window
@@ -59,7 +57,7 @@ def _measured_when_filled(
 
     with threadpool_limits(1, "blas"):
         found = list(ordered_map(estimate, windows, threads=True))
-    wide = found.pop(0) if windows[0][1] else None
+    wide = found.pop(0) if has_wide else None
     spectra = np.mean([one.at(rough.ell) for one in found], axis=0)
     if wide:
         share = cosine_ramp(3 * (1 - rough.ell / (_WIDE_BELOW * wide.ell[-1])))

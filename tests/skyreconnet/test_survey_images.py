@@ -8,8 +8,10 @@ from astropy.io import fits
 from pixell import curvedsky, enmap, utils
 
 from pipelines.inpaint import main
+from resunet_cmb.common.io.maps import read_sky
 from resunet_cmb.common.notices import Note
 from skyreconnet import inpaint
+from skyreconnet.local.depth import Depth
 from skyreconnet.local.torus import ImageSpectra, Torus
 
 LMAX, PIXEL, NOISE = 1500, 4.0, 0.3
@@ -140,6 +142,15 @@ def test_deep_and_shallow_holes_get_their_own_noise(given):
     for part in (shallow[1:-1, 1:-1], ~shallow[1:-1, 1:-1]):
         found, true = (rms(maps, inner & part) for maps in fine)
         assert found.mean() == pytest.approx(true, rel=0.15)
+
+
+def test_measured_noise_stays_on_its_own_side_of_a_step():
+    y, x = np.indices((160, 240))
+    across = (x + y / 2 - 170) / np.hypot(1, 1 / 2)
+    sky, ivar = observed(pattern=np.where(across > 0, 100, 1), fields=1)
+    found = Depth(read_sky(sky), None).variance(np.s_[0:160, 0:240])[0] * np.array(ivar)
+    for near in ((across > -12) & (across < -4), (across > 4) & (across < 12)):
+        assert np.sqrt(found[near].mean()) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("padding", [0.0, np.nan])
