@@ -14,7 +14,7 @@ from skyreconnet.observed import POLARIZATION_VARIANCE
 
 _SMOOTHINGS = (35, 19, 9)  # cells on a side, each of 2 × 2 pixels
 _ENOUGH = 0.3  # of a square that must be known, or else the next wider one is used
-_UNEVEN = 4.0  # the range of the noise in a window, beyond which it may have a step
+_UNEVEN = 3.0  # the range of the noise in nearly all of a window, beyond which it may have a step
 # A percentile in a square of cells keeps a step sharp. It lies below the median, since `_finest`
 # spreads the shallow side by a pixel. A second and wider one straightens the step within a hole.
 _PERCENTILE, _SQUARES = 42, (5, 7)
@@ -88,7 +88,8 @@ def _in_cells(inner: np.ndarray) -> np.ndarray:
 def _local_level(power: np.ndarray, known: np.ndarray) -> np.ndarray:
     """The mean power of the cells nearby. Near a step in depth, of those on the same side."""
     level = _spread(power, known).clip(0)
-    if not level.max() > _UNEVEN * level.min():
+    low, high = np.percentile(level[::3, ::3], (1, 99))
+    if not high > _UNEVEN * low:
         return level
     usable = power > 0
     octaves = np.log2(power / known.clip(1 / 4), out=np.zeros_like(power), where=usable)
