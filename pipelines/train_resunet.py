@@ -33,6 +33,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--preset", choices=["guided", "paper"], default="guided", help="default: guided")
     command.add_recipe(parser)
     add("--crop", type=int, choices=[32, 64, 128], help="pixels a side that quick learns from (32)")
+    add(
+        "--refine",
+        type=Path,
+        metavar="MODEL",
+        help="go on from this model of the quick recipe, with 3,000 pairs of whole skies",
+    )
     add("--data", type=Path, metavar="FILE", help="train on this .h5, .tfrecord or .npz dataset")
     add("--out", type=Path, metavar="DIR", help="default: a new folder under data/runs")
     add(
@@ -76,7 +82,8 @@ def main(options: argparse.Namespace) -> None:
     names = (*SIZES, "preset", "noise", "beam", "data", "periodic", "outputs", "learning_rate")
     with command.claim_run(options, folder, *TRAINING_OUTPUTS) as outputs:
         plan = make_plan(
-            **command.picked(options, *names, "recipe", "crop", "minutes", "test_skies", "seed"),
+            **command.picked(options, *names, "minutes", "test_skies", "seed"),
+            **command.picked(options, "recipe", "crop", "refine"),
             noise_range=options.noise_range and tuple(options.noise_range),
             spectra=sky_options.given_spectra(options),
             devices=devices,

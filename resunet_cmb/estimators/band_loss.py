@@ -9,7 +9,7 @@ from resunet_cmb.estimators.guided.canvas import Canvas
 from resunet_cmb.estimators.guided.fourier_ops import Tensor, hartley
 
 LOSS_EDGES = (0, 110, 250, 375, 500, 750, 1000, 1500, 2000, 3000, 4500)
-_RIM_TAPER = 6  # pixels
+_RIM_TAPER, _CROP_TAPER = 6, 8  # pixels
 _RIM_SHARE = 0.1
 _TINY = 1e-30  # keeps the logarithms of a field that is 0 finite
 _NULL_FLOOR = 0.01  # of the residual power, which stands in for the truth's if that is zero
@@ -53,7 +53,7 @@ class CropLoss(keras.losses.Loss):
     def __init__(self, grid: Flat, importance: np.ndarray) -> None:
         """`importance` is the weight of each mode. A band takes its mean."""
         super().__init__(name="crop_loss", dtype="float32")
-        self.taper = cosine_taper(grid.shape, grid.shape[0] // 4)
+        self.taper = cosine_taper(grid.shape, _CROP_TAPER)
         self.members = _members(grid)
         self.weights = (importance.ravel() @ self.members / self.members.sum(0)).astype(np.float32)
 

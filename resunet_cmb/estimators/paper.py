@@ -57,6 +57,18 @@ def shift_output(network: keras.Model, name: str, offset: float) -> None:
     last_norm.beta.assign_add([offset])
 
 
+def freeze_norms(network: keras.Model) -> None:
+    """Make the batch norms keep, and train with, the statistics that they predict with."""
+    for layer in network.layers:
+        if isinstance(layer, layers.BatchNormalization):
+            layer.trainable = False
+
+
+def network_within(model: keras.Model) -> keras.Model:
+    """The inverse of `in_physical_units`."""
+    return model.get_layer("resunet")
+
+
 def in_physical_units(
     network: keras.Model, moments: Moments, *, taper_first: bool = True
 ) -> keras.Model:

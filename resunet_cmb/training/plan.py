@@ -14,8 +14,9 @@ from resunet_cmb.common.learning.devices import Devices
 from resunet_cmb.common.learning.recipe import QUICK
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.interface import Patch
-from resunet_cmb.estimators.record import ARCHITECTURES
+from resunet_cmb.estimators.record import ARCHITECTURES, ModelRecord
 from resunet_cmb.evaluation.stored_skies import open_skies, recorded_spectra
+from resunet_cmb.models import Trained, open_model
 
 WIDEST_BEAM = 5.0  # arcmin: a run over a range of noise also covers the beams up to this
 _FEWEST_SKIES = 3
@@ -29,7 +30,7 @@ class Preset(NamedTuple):
 
 PRESETS = {
     "guided": Preset(periodic=False, own_options=("stages", "noise_range")),
-    "paper": Preset(periodic=True, own_options=("outputs", "skies", "recipe", "crop")),
+    "paper": Preset(periodic=True, own_options=("outputs", "skies", "recipe", "crop", "refine")),
 }
 
 
@@ -48,6 +49,7 @@ class Plan:
     stages: int | None = None
     recipe: str | None = None
     crop: int | None = None
+    refine: Trained | None = None  # a model of the quick recipe, to go on from
     outputs: int | None = None
     skies: int | None = None
     width: int | None = None
@@ -65,8 +67,10 @@ class Plan:
                     raise ValueError(f'`{name}` is for `preset="{other}"` only.')
         if self.recipe == QUICK and (self.data or self.skies):
             raise ValueError("The quick recipe draws fresh skies of its own: drop `data`, `skies`.")
-        if self.crop and self.recipe != QUICK:
-            raise ValueError('`crop` is for `recipe="quick"` only.')
+        if (self.crop or self.refine) and self.recipe != QUICK:
+            raise ValueError('`crop` and `refine` are for `recipe="quick"` only.')
+        if self.refine:
+            self._require_refinable(self.refine.record)
         if self.data is not None and (self.noise_range or self.skies):
             raise ValueError(
                 "A dataset fixes the skies and their noise: drop `skies`, `noise_range`."
@@ -78,6 +82,19 @@ class Plan:
             raise ValueError("`skies` must be 3 or more, to train, validate and test.")
         if self.test_skies < _FEWEST_SKIES:
             raise ValueError("`test_skies` must be 3 or more, to give errors.")
+
+    def _require_refinable(self, record: ModelRecord) -> None:
+        if record.training.get("recipe") != QUICK:
+            raise ValueError("`refine` takes a model of the quick recipe.")
+        record.require_covers(self.experiment)
+        width, outputs = record.training["width"], record.training["outputs"]
+        if self.width not in (None, width) or (self.outputs or 4) != outputs:
+            raise ValueError(f"The model to refine has `width` {width} and `outputs` {outputs}.")
+
+    @property
+    def round(self) -> int:
+        """How many runs the weights have behind them."""
+        return 1 + (self.refine.record.training.get("round") or 0) if self.refine else 0
 
     @property
     def patch(self) -> Patch:
@@ -94,6 +111,8 @@ class Plan:
         return {
             "preset": self.preset,
             "recipe": QUICK if self.recipe == QUICK else None,
+            "round": self.round or None,
+            "refined": self.refine and self.refine.record.training,
             "experiment": str(self.experiment),
             "noise_range": self.noise_range,
             "spectra": self.spectra.digest,
@@ -111,10 +130,12 @@ def make_plan(
     data: Path | None,
     periodic: bool | None,
     spectra: dict[str, Any],
+    refine: Path | None = None,
     **options: Any,
 ) -> Plan:
     """Resolve the command's options. `spectra` holds the arguments of `chosen_spectra`."""
     experiment = Experiment.of(noise, beam)
+    options["refine"] = refine and open_model(refine)
     fields = output_fields(options.get("outputs") or 4)
     untapered = not ARCHITECTURES[preset].tapers
     skies = open_skies(data, experiment, fields, untapered=untapered) if data else None

@@ -1,4 +1,7 @@
-"""Our quick recipe for the paper's ResUNet: crops of fresh skies whose faint fields start loud."""
+"""Our quick recipe for the paper's ResUNet: crops of fresh skies whose faint fields start loud.
+
+Later rounds refine its model on whole skies, which alone hold the long modes of κ.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.common.flat_skies import Simulator, Stream, output_fields
+from resunet_cmb.common.flat_skies import Simulator, Sky, Stream, output_fields
 from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.learning.devices import prepared
 from resunet_cmb.common.learning.recipe import Batch, Recipe, Schedule
@@ -23,15 +26,17 @@ _RECIPE = Recipe(
     batch_size=16,
     learning_rate=3e-3,
     schedule=Schedule.annealed(epochs=12, steps_per_epoch=750),
-    optimizer={"adam_beta_2": 0.99, "weight_decay": 0.05},
+    optimizer={"adam_beta_2": 0.99},
     muon=True,
 )
+_REFINING = _RECIPE.changed(crop=128, batch_size=2, learning_rate=1e-3, steps_per_epoch=250)
 _LOUDNESS = {"alpha": 15.0, "kappa": 2.0, "tau": 15.0}  # at the start
 _FADE = (0.1, 0.6)  # the shares of the run between which it falls to 1
 _FAINT = ("alpha", "tau")
 _FIELD_WEIGHTS = {"alpha": 1.0, "kappa": 1.0, "tau": 0.5, "e": 0.3}
 _LEAST_RECOVERED = 0.1
-_MOMENT_SKIES, _VALIDATION_SKIES, _OFFSET_SKIES = 64, 32, 64
+_MOMENT_SKIES, _VALIDATION_SKIES = 64, 32
+_SKIES_A_ROUND = 2**32  # so that no round sees another's
 
 
 @dataclass(frozen=True)
@@ -48,21 +53,25 @@ class Crops:
     batch_size: int
     seed: int
     steps: int  # of the whole run
+    round: int  # 0 for a new network, whose fields start loud
 
     @property
     def per_sky(self) -> int:
         return (self.simulator.grid.shape[0] // self.side) ** 2
 
     def training(self, turn: int) -> list[Batch]:
-        left = float(np.interp(turn * self.per_sky / self.steps, _FADE, (1, 0)))
+        left = (
+            0 if self.round else float(np.interp(turn * self.per_sky / self.steps, _FADE, (1, 0)))
+        )
         loudness = {name: first**left for name, first in _LOUDNESS.items()}
         return self.batches(turn, Stream.TRAINING, loudness)
 
     def batches(self, turn: int, stream: Stream, loudness: dict[str, float]) -> list[Batch]:
         """The `per_sky` batches of one set of skies. The targets do not grow with loudness."""
         signs = loudness, loudness | {name: -loudness.get(name, 1) for name in _FAINT}
+        first = self.round * _SKIES_A_ROUND
         skies = [
-            self.simulator.sky(self.seed, row // 2, stream=stream, scale=signs[row % 2])
+            self.simulator.sky(self.seed, first + row // 2, stream=stream, scale=signs[row % 2])
             for row in range(turn * self.batch_size, (turn + 1) * self.batch_size)
         ]
         maps = {
@@ -78,25 +87,37 @@ class Crops:
 class QuickLesson:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.recipe = _RECIPE.changed(outputs=plan.outputs, crop=plan.crop, **plan.changes)
+        recipe = (
+            _REFINING.changed(width=plan.refine.record.training["width"])
+            if plan.refine
+            else _RECIPE
+        )
+        self.recipe = recipe.changed(outputs=plan.outputs, crop=plan.crop, **plan.changes)
+        self.simulator = plan.patch.simulator(plan.spectra)
         self.fields = output_fields(self.recipe.architecture["outputs"])
         self.side = self.recipe.architecture["crop"]
 
     @cached_property
+    def typical_skies(self) -> Sky:
+        return self.simulator.skies(0, range(_MOMENT_SKIES), stream=Stream.TRAINING)
+
+    @cached_property
     def crops(self) -> Crops:
-        simulator, schedule = self.plan.patch.simulator(self.plan.spectra), self.recipe.schedule
-        skies = simulator.skies(0, range(_MOMENT_SKIES), stream=Stream.TRAINING)
+        plan, skies, schedule = self.plan, self.typical_skies, self.recipe.schedule
         deviations = {name: float(getattr(skies, name).std()) or 1 for name in ("q", *self.fields)}
-        steps = schedule.epochs * schedule.steps_per_epoch
+        steps, batch_size = schedule.epochs * schedule.steps_per_epoch, self.recipe.batch_size
         return Crops(
-            simulator, deviations, self.side, self.recipe.batch_size, self.plan.seed, steps
+            self.simulator, deviations, self.side, batch_size, plan.seed, steps, plan.round
         )
 
-    def build(self, side: int | None = None) -> "keras.Model":
-        from resunet_cmb.estimators.paper import build_resunet
+    def build(self) -> "keras.Model":
+        from resunet_cmb.estimators.paper import freeze_norms, network_within
 
-        width = self.recipe.architecture["width"]
-        return build_resunet(len(self.fields), width, side=side or self.side, dropout=0)
+        network = self._untrained(self.side)
+        if self.plan.refine:
+            network.set_weights(network_within(self.plan.refine.model).get_weights())
+            freeze_norms(network)  # a batch of one pair would lose its long modes to them
+        return network
 
     def loss(self) -> dict[str, Any]:
         from resunet_cmb.estimators.band_loss import CropLoss
@@ -116,19 +137,24 @@ class QuickLesson:
     def for_users(self, weights: list[np.ndarray]) -> "keras.Model":
         from resunet_cmb.estimators.paper import in_physical_units
 
-        network = self.build(Flat().shape[0])
+        network = self._untrained(Flat().shape[0])
         network.set_weights(weights)
         self._remove_offsets(network)
         moments = {name: (0.0, deviation) for name, deviation in self.crops.deviations.items()}
         return in_physical_units(network, moments | {"u": moments["q"]}, taper_first=False)
+
+    def _untrained(self, side: int) -> "keras.Model":
+        from resunet_cmb.estimators.paper import build_resunet
+
+        width = self.recipe.architecture["width"]
+        return build_resunet(len(self.fields), width, side=side, dropout=0)
 
     def _remove_offsets(self, network: "keras.Model") -> None:
         """In a crop, every pixel feels an edge. Far from any, each output gains a constant."""
         from resunet_cmb.estimators.compiled import compiled
         from resunet_cmb.estimators.paper import shift_output
 
-        skies = self.crops.simulator.skies(0, range(_OFFSET_SKIES), stream=Stream.TRAINING)
-        deviations, taper = self.crops.deviations, Flat().paper_taper()
+        skies, deviations, taper = self.typical_skies, self.crops.deviations, Flat().paper_taper()
         found = [compiled(network)(qu[None] / deviations["q"], qu.shape) for qu in skies.qu]
         for name in self.fields:
             truth = getattr(skies, name).mean(axis=0) / deviations[name]

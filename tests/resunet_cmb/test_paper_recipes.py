@@ -71,6 +71,35 @@ def test_the_quick_recipe_learns_e_within_seconds(tmp_path, monkeypatch):
     assert json.loads((tmp_path / "scores.json").read_text())["r_squared"]["e"] > 0.3
 
 
+def test_refining_starts_from_the_model_and_goes_on_with_new_skies_at_their_true_size():
+    shipped = resunet_cmb.shipped_model(0, preset="paper")
+    lesson = QuickLesson(plan(recipe="quick", refine=shipped))
+    network, deviations = lesson.build(), lesson.crops.deviations
+    qu, targets = next(lesson.feed(0))
+    found = np.asarray(network(qu, training=True)["kappa"])
+    expected = resunet_cmb.load_model(shipped)(qu * deviations["q"])["kappa"]
+    assert relative_difference(found * deviations["kappa"] * GRID.paper_taper(), expected) < 1e-3
+    assert correlation(found, targets["kappa"]) > 0.7
+    first = Simulator(Experiment.of(0), periodic=True).sky(0, 0, stream=Stream.TRAINING)
+    assert abs(correlation(targets["e"][0], first.e)) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("noise", "preset", "options", "cause"),
+    [
+        (0, "guided", {}, "a model of the quick recipe"),
+        (1, "paper", {}, "This model is for 1"),
+        (0, "paper", {"width": 8}, "has `width` 16"),
+        (0, "paper", {"recipe": None}, 'for `recipe="quick"` only'),
+    ],
+)
+def test_a_model_that_cannot_be_refined_is_refused(noise, preset, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        plan(
+            refine=resunet_cmb.shipped_model(noise, preset=preset), **{"recipe": "quick"} | options
+        )
+
+
 def test_the_offsets_that_crops_leave_are_removed():
     lesson = QuickLesson(plan(recipe="quick", width=2))
     network = lesson.build()

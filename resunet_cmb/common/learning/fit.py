@@ -52,6 +52,8 @@ def fit(
     stopping = _EarlyStopping(schedule)
     checkpoint = _Checkpoint(folder, [plateau, stopping], settings or {}, devices.is_chief)
     checkpoint.set_model(model)
+    # TensorFlow would trace the step twice if it had to make these variables.
+    model.optimizer.build(model.trainable_variables)
     if resume:
         checkpoint.restore()
     steps, taken = schedule.steps_per_epoch, checkpoint.steps_into_epoch
@@ -167,8 +169,6 @@ class _Checkpoint(keras.callbacks.Callback):
                     f"The run in {self.folder} had other settings: {'; '.join(changed)}. "
                     "Resume it with the options that started it."
                 )
-            if not self.model.optimizer.built:
-                self.model.optimizer.build(self.model.trainable_variables)
             for index, variable in enumerate(self._variables()):
                 variable.assign(stored[f"variable_{index}"])
             self.best_weights = [stored[f"best_{index}"] for index in range(state["best_count"])]
