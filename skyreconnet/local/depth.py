@@ -95,9 +95,9 @@ def _local_level(power: np.ndarray, known: np.ndarray) -> np.ndarray:
     octaves = np.log2(power / known.clip(1 / 4), out=np.zeros_like(power), where=usable)
     for side in _SQUARES:
         octaves = ndimage.percentile_filter(continued(octaves, usable), _PERCENTILE, side)
-    loudest = ndimage.maximum_filter(octaves, _SQUARES[0])
-    for octave in np.unique(octaves.round()):
-        here = octaves.round() == octave
+    loudest, nearest = ndimage.maximum_filter(octaves, _SQUARES[0]), octaves.round()
+    for octave in np.unique(nearest):
+        here = nearest == octave
         alike = known * (octaves > octave - _ALIKE) * (loudest < octave + _ALIKE)
         found = _spread(power * (alike > 0), alike) if alike.any() else np.exp2(octaves)
         level[here] = found[here]

@@ -58,14 +58,12 @@ def fill_hole(
     wanted[:, *within] = hole.pixels
     first_tile = tuple(slice(side.start, min(side.stop, side.start + TILE)) for side in hole.box)
     ny, nx = (_torus_side(side, cell) for side in _grown(first_tile, margins, cell))
-    middle = middle_of(hole.pixels, hole.box)
     for tile in _tiles(wanted, known, within):
         box = _grown(tile, margins, cell)
         target = np.zeros_like(known[:, *box])
         target[:, *_relative(tile, box)] = wanted[:, *tile]
         on_image = _relative(box, the_image)
-        if hole.is_wide:
-            middle = middle_of(target, on_image)
+        middle = middle_of(target, on_image) if hole.is_wide else middle_of(hole.pixels, hole.box)
         signal = torus(spectra, (ny, nx), rounded_steps(image, *middle), levels)
         variance = depth.variance(on_image, signal.finest)
         variance += _NOISE_FLOOR * signal.variance[:, None, None]
