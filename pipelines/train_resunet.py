@@ -37,7 +37,12 @@ def make_parser() -> argparse.ArgumentParser:
         "--refine",
         type=Path,
         metavar="MODEL",
-        help="go on from this model of the quick recipe, with 3,000 pairs of whole skies",
+        help="go on from this model of the quick recipe, with 6,000 whole skies of any experiment",
+    )
+    add(
+        "--teacher",
+        action="store_true",
+        help="refine α and τ towards the guided network's estimates, which are less noisy targets",
     )
     add("--data", type=Path, metavar="FILE", help="train on this .h5, .tfrecord or .npz dataset")
     add("--out", type=Path, metavar="DIR", help="default: a new folder under data/runs")
@@ -83,7 +88,7 @@ def main(options: argparse.Namespace) -> None:
     with command.claim_run(options, folder, *TRAINING_OUTPUTS) as outputs:
         plan = make_plan(
             **command.picked(options, *names, "minutes", "test_skies", "seed"),
-            **command.picked(options, "recipe", "crop", "refine"),
+            **command.picked(options, "recipe", "crop", "refine", "teacher"),
             noise_range=options.noise_range and tuple(options.noise_range),
             spectra=sky_options.given_spectra(options),
             devices=devices,

@@ -1,7 +1,7 @@
 """Loading a saved model, and choosing a shipped one."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +10,7 @@ from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.learning.archive import load_archive
 from resunet_cmb.common.learning.recipe import QUICK
 from resunet_cmb.common.outputs import PathLike, require_file
+from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.estimators.record import ModelRecord
 
@@ -38,6 +39,10 @@ class Trained:
         if not isinstance(self.source, Path):
             return kind
         return f"{kind} ({'shipped' if self.source.parent == SHIPPED else self.source.name})"
+
+    def assuming(self, spectra: Spectra) -> "Trained":
+        """The same weights. A guided model's filters then follow these spectra."""
+        return replace(self, record=replace(self.record, spectra=spectra))
 
     @cached_property
     def model(self) -> "keras.Model":

@@ -50,10 +50,10 @@ class CropLoss(keras.losses.Loss):
     It adds ln(1 - R²) of the whole map, or the loud bands would be learnt no better than any.
     """
 
-    def __init__(self, grid: Flat, importance: np.ndarray) -> None:
+    def __init__(self, grid: Flat, importance: np.ndarray, whole_weight: float = 1.0) -> None:
         """`importance` is the weight of each mode. A band takes its mean."""
         super().__init__(name="crop_loss", dtype="float32")
-        self.taper = cosine_taper(grid.shape, _CROP_TAPER)
+        self.taper, self.whole_weight = cosine_taper(grid.shape, _CROP_TAPER), whole_weight
         self.members = _members(grid)
         self.weights = (importance.ravel() @ self.members / self.members.sum(0)).astype(np.float32)
 
@@ -61,7 +61,8 @@ class CropLoss(keras.losses.Loss):
         residual, truth = (y_pred - y_true) * self.taper, y_true * self.taper
         power = _band_power(residual, truth, self.members)
         whole = [ops.log(ops.sum(maps * maps) + _TINY) for maps in (residual, truth)]
-        return ops.mean(ops.log(power[0] / power[1]) * self.weights) + whole[0] - whole[1]
+        bands = ops.mean(ops.log(power[0] / power[1]) * self.weights)
+        return bands + self.whole_weight * (whole[0] - whole[1])
 
 
 def _members(grid: Flat) -> np.ndarray:

@@ -16,7 +16,7 @@ from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.estimators.record import ARCHITECTURES, ModelRecord
 from resunet_cmb.evaluation.stored_skies import open_skies, recorded_spectra
-from resunet_cmb.models import Trained, open_model
+from resunet_cmb.models import Trained, choose_model, open_model
 
 WIDEST_BEAM = 5.0  # arcmin: a run over a range of noise also covers the beams up to this
 _FEWEST_SKIES = 3
@@ -30,7 +30,9 @@ class Preset(NamedTuple):
 
 PRESETS = {
     "guided": Preset(periodic=False, own_options=("stages", "noise_range")),
-    "paper": Preset(periodic=True, own_options=("outputs", "skies", "recipe", "crop", "refine")),
+    "paper": Preset(
+        periodic=True, own_options=("outputs", "skies", "recipe", "crop", "refine", "teacher")
+    ),
 }
 
 
@@ -50,6 +52,7 @@ class Plan:
     recipe: str | None = None
     crop: int | None = None
     refine: Trained | None = None  # a model of the quick recipe, to go on from
+    teacher: Trained | None = None  # a guided model, whose α and τ that one then learns
     outputs: int | None = None
     skies: int | None = None
     width: int | None = None
@@ -71,6 +74,8 @@ class Plan:
             raise ValueError('`crop` and `refine` are for `recipe="quick"` only.')
         if self.refine:
             self._require_refinable(self.refine.record)
+        if self.teacher:
+            self._require_teachable()
         if self.data is not None and (self.noise_range or self.skies):
             raise ValueError(
                 "A dataset fixes the skies and their noise: drop `skies`, `noise_range`."
@@ -86,10 +91,15 @@ class Plan:
     def _require_refinable(self, record: ModelRecord) -> None:
         if record.training.get("recipe") != QUICK:
             raise ValueError("`refine` takes a model of the quick recipe.")
-        record.require_covers(self.experiment)
-        width, outputs = record.training["width"], record.training["outputs"]
-        if self.width not in (None, width) or (self.outputs or 4) != outputs:
-            raise ValueError(f"The model to refine has `width` {width} and `outputs` {outputs}.")
+        for name in ("width", "outputs"):
+            if getattr(self, name) not in (None, record.training[name]):
+                raise ValueError(f"The model to refine has `{name}` {record.training[name]}.")
+
+    def _require_teachable(self) -> None:
+        if not self.refine or "alpha" not in output_fields(self.refine.record.training["outputs"]):
+            raise ValueError("`teacher` needs a model to `refine`, with 4 outputs.")
+        if not self.periodic or self.devices.replicas > 1:
+            raise ValueError("`teacher` needs periodic skies, and one device.")
 
     @property
     def round(self) -> int:
@@ -113,6 +123,7 @@ class Plan:
             "recipe": QUICK if self.recipe == QUICK else None,
             "round": self.round or None,
             "refined": self.refine and self.refine.record.training,
+            "teacher": self.teacher and self.teacher.description,
             "experiment": str(self.experiment),
             "noise_range": self.noise_range,
             "spectra": self.spectra.digest,
@@ -131,11 +142,14 @@ def make_plan(
     periodic: bool | None,
     spectra: dict[str, Any],
     refine: Path | None = None,
+    teacher: bool = False,
     **options: Any,
 ) -> Plan:
     """Resolve the command's options. `spectra` holds the arguments of `chosen_spectra`."""
     experiment = Experiment.of(noise, beam)
-    options["refine"] = refine and open_model(refine)
+    if refine:
+        options["refine"] = start = open_model(refine)
+        options["outputs"] = options.get("outputs") or start.record.training.get("outputs")
     fields = output_fields(options.get("outputs") or 4)
     untapered = not ARCHITECTURES[preset].tapers
     skies = open_skies(data, experiment, fields, untapered=untapered) if data else None
@@ -153,5 +167,7 @@ def make_plan(
     chosen = chosen_spectra(**spectra)
     if "alpha" not in fields:
         chosen = replace(chosen, alpha=0 * chosen.alpha)
+    if teacher:
+        options["teacher"] = choose_model(None, experiment).assuming(chosen)
     periodic = PRESETS[preset].periodic if periodic is None else periodic
     return Plan(preset, experiment, chosen, periodic, data=skies, **options)

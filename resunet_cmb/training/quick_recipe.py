@@ -4,18 +4,18 @@ Later rounds refine its model on whole skies, which alone hold the long modes of
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, count, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.common.flat_skies import Simulator, Sky, Stream, output_fields
+from resunet_cmb.common.flat_skies import Sky, Stream, output_fields
 from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.learning.devices import prepared
 from resunet_cmb.common.learning.recipe import Batch, Recipe, Schedule
 from resunet_cmb.estimators.quadratic.forecasts import forecast
+from resunet_cmb.training.crops import Crops
 from resunet_cmb.training.plan import Plan
 
 if TYPE_CHECKING:
@@ -30,58 +30,11 @@ _RECIPE = Recipe(
     muon=True,
 )
 _REFINING = _RECIPE.changed(crop=128, batch_size=2, learning_rate=1e-3, steps_per_epoch=250)
-_LOUDNESS = {"alpha": 15.0, "kappa": 2.0, "tau": 15.0}  # at the start
-_FADE = (0.1, 0.6)  # the shares of the run between which it falls to 1
-_FAINT = ("alpha", "tau")
 _FIELD_WEIGHTS = {"alpha": 1.0, "kappa": 1.0, "tau": 0.5, "e": 0.3}
 _LEAST_RECOVERED = 0.1
+_TAUGHT_WEIGHTS = {"alpha": 1.0, "kappa": 1.5, "tau": 0.2, "e": 0.3}
+_LONG_MODES = (250, 1000)  # with a teacher, a mode's weight doubles below each of these L
 _MOMENT_SKIES, _VALIDATION_SKIES = 64, 32
-_SKIES_A_ROUND = 2**32  # so that no round sees another's
-
-
-@dataclass(frozen=True)
-class Crops:
-    """Batches of squares, each from another sky. A set of skies serves until it is used up.
-
-    Skies come in pairs that differ in the signs of α and τ alone. The estimate of a faint field
-    is mostly noise, which is the same in both, so that it cancels from the gradient.
-    """
-
-    simulator: Simulator
-    deviations: dict[str, float]  # of q and each output
-    side: int
-    batch_size: int
-    seed: int
-    steps: int  # of the whole run
-    round: int  # 0 for a new network, whose fields start loud
-
-    @property
-    def per_sky(self) -> int:
-        return (self.simulator.grid.shape[0] // self.side) ** 2
-
-    def training(self, turn: int) -> list[Batch]:
-        left = (
-            0 if self.round else float(np.interp(turn * self.per_sky / self.steps, _FADE, (1, 0)))
-        )
-        loudness = {name: first**left for name, first in _LOUDNESS.items()}
-        return self.batches(turn, Stream.TRAINING, loudness)
-
-    def batches(self, turn: int, stream: Stream, loudness: dict[str, float]) -> list[Batch]:
-        """The `per_sky` batches of one set of skies. The targets do not grow with loudness."""
-        signs = loudness, loudness | {name: -loudness.get(name, 1) for name in _FAINT}
-        first = self.round * _SKIES_A_ROUND
-        skies = [
-            self.simulator.sky(self.seed, first + row // 2, stream=stream, scale=signs[row % 2])
-            for row in range(turn * self.batch_size, (turn + 1) * self.batch_size)
-        ]
-        maps = {
-            name: np.array([sky.qu if name == "q" else getattr(sky, name) for sky in skies])
-            / np.float32(deviation * loudness.get(name, 1))
-            for name, deviation in self.deviations.items()
-        }
-        qu, starts = maps.pop("q"), range(0, self.simulator.grid.shape[0], self.side)
-        squares = [np.s_[:, y : y + self.side, x : x + self.side] for y in starts for x in starts]
-        return [(qu[square], {name: maps[name][square] for name in maps}) for square in squares]
 
 
 class QuickLesson:
@@ -106,8 +59,9 @@ class QuickLesson:
         plan, skies, schedule = self.plan, self.typical_skies, self.recipe.schedule
         deviations = {name: float(getattr(skies, name).std()) or 1 for name in ("q", *self.fields)}
         steps, batch_size = schedule.epochs * schedule.steps_per_epoch, self.recipe.batch_size
+        teacher = partial(_guided_estimates, plan) if plan.teacher else None
         return Crops(
-            self.simulator, deviations, self.side, batch_size, plan.seed, steps, plan.round
+            self.simulator, deviations, self.side, batch_size, plan.seed, steps, plan.round, teacher
         )
 
     def build(self) -> "keras.Model":
@@ -123,11 +77,15 @@ class QuickLesson:
         from resunet_cmb.estimators.band_loss import CropLoss
 
         grid = Flat((self.side, self.side))
+        if self.plan.teacher:
+            emphasis = 2.0 ** np.sum([grid.ell < edge for edge in _LONG_MODES], axis=0)
+            return {name: CropLoss(grid, w * emphasis, w) for name, w in _TAUGHT_WEIGHTS.items()}
         return {name: CropLoss(grid, self._importance(name, grid)) for name in self.fields}
 
     def feed(self, first_step: int) -> Iterator[Batch]:
         turn, used = divmod(first_step, self.crops.per_sky)
-        return islice(chain.from_iterable(prepared(self.crops.training, count(turn))), used, None)
+        made = prepared(self.crops.training, count(turn), threads=bool(self.plan.teacher))
+        return islice(chain.from_iterable(made), used, None)
 
     def validation(self) -> Sequence[Batch]:
         turns = range(-(-_VALIDATION_SKIES // self.recipe.batch_size))
@@ -169,3 +127,8 @@ class QuickLesson:
             noise = grid.on_modes(forecast(self.plan.experiment, self.plan.spectra).plain[name])
             recovered = np.divide(signal, signal + noise, out=recovered, where=signal + noise > 0)
         return _FIELD_WEIGHTS[name] / np.maximum(recovered, _LEAST_RECOVERED)
+
+
+def _guided_estimates(plan: Plan, qu: np.ndarray) -> dict[str, np.ndarray]:
+    assert plan.teacher
+    return plan.teacher.estimator(qu, plan.patch).on_patch()
