@@ -18,9 +18,9 @@ def irfft2(modes: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
 def padded_rfft2(corner: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """`rfft2` of maps of `shape` that are 0 outside a corner. Their empty rows cost nothing."""
     *leading, ny, nx = corner.shape
-    rows = np.zeros((*leading, ny, shape[1]))
+    rows = np.zeros((*leading, ny, shape[1]), corner.dtype)
     rows[..., :nx] = corner
-    modes = np.zeros((*leading, shape[0], shape[1] // 2 + 1), complex)
+    modes = np.zeros((*leading, shape[0], shape[1] // 2 + 1), np.result_type(corner, 1j))
     ducc0.fft.r2c(rows, (-1,), out=modes[..., :ny, :])
     return ducc0.fft.c2c(modes, (-2,), out=modes)
 

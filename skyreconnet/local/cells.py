@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from skyreconnet.gaussian.conditional import field_groups
 
@@ -11,6 +10,7 @@ from skyreconnet.gaussian.conditional import field_groups
 # by noise, larger cells lose nothing.
 _DISTANCES, _DISTANCES_IF_NOISY = (1, 5), (0.5, 3)
 _LARGEST_AT_SHORE = 4  # pixels a side. It may touch the hole if its noise hides the slope in it.
+_QUARTERS = np.indices((2, 2), np.int32).reshape(2, 1, 4)
 
 
 class Cells(NamedTuple):
@@ -24,6 +24,12 @@ class Cells(NamedTuple):
     def size(self) -> int:
         """Of their values, over all of their fields."""
         return (self.fields.stop - self.fields.start) * self.corners.shape[1]
+
+    @property
+    def rows(self) -> list[tuple[int, slice]]:
+        """Each field, and where its values lie among them."""
+        count, fields = self.corners.shape[1], range(self.fields.start, self.fields.stop)
+        return [(field, slice(n * count, (n + 1) * count)) for n, field in enumerate(fields)]
 
     def means(self, levels: list[np.ndarray]) -> np.ndarray:
         """From the `pyramid` of [fields, y, x] to these fields' cells, in one row."""
@@ -44,25 +50,40 @@ def cells_about(
 
     `noisiness` is each field's noise variance over its signal's mean square step between pixels.
     """
-    found, last = [], None
+    found = []
     for fields in field_groups(len(known)):
         own, noise = target[fields.start], noisiness[fields.start]
-        if last is None or not np.array_equal(own, last):
-            distance = ndimage.distance_transform_edt(~(own if own.any() else target.any(axis=0)))
-            nearest, last = pyramid(distance, levels, np.minimum), own
+        has_target = own.any()
+        rim = _rim(own if has_target else target.any(axis=0))
         whole = pyramid(known[fields.start], levels, np.logical_and)
-        covered = np.zeros_like(whole[-1])
         near, far = _DISTANCES_IF_NOISY if noise > 1 else _DISTANCES
+        places = np.indices(whole[-1].shape, np.int32).reshape(2, -1)
         for level in reversed(range(levels)):
-            side, usable = 2**level, whole[level] & ~covered
+            side = 2**level
+            distance = _distance(side * places, side, rim)
+            usable, is_near = whole[level][*places], distance <= far * side
             may_touch = side <= _LARGEST_AT_SHORE and side**4 < noise
-            if level and own.any() and not may_touch:
-                usable &= nearest[level] > near * side
-            corners = side * np.argwhere(usable & (nearest[level] <= far * side)).T
-            if corners.size:
-                found.append(Cells(fields, level, corners))
-            covered = (covered | usable).repeat(2, 0).repeat(2, 1)
+            if level and has_target and not may_touch:
+                usable &= distance > near * side
+            if (chosen := usable & is_near).any():
+                found.append(Cells(fields, level, side * places[:, chosen].astype(int)))
+            places = (2 * places[:, is_near & ~usable, None] + _QUARTERS).reshape(2, -1)
     return found
+
+
+def _rim(pixels: np.ndarray) -> np.ndarray:
+    """The places, [(y, x), pixel], of those that are set and have a neighbour that is not."""
+    rim = pixels.copy()
+    inner = pixels[:-2, 1:-1] & pixels[2:, 1:-1] & pixels[1:-1, :-2] & pixels[1:-1, 2:]
+    rim[1:-1, 1:-1] &= ~inner
+    return np.array(np.divmod(np.flatnonzero(rim), rim.shape[1]), np.int32)
+
+
+def _distance(corners: np.ndarray, side: int, points: np.ndarray) -> np.ndarray:
+    """From each square's nearest pixel to the nearest of the points."""
+    offsets = points[:, None] - corners[..., None]
+    y, x = np.maximum(np.maximum(-offsets, offsets - (side - 1)), 0)
+    return np.sqrt(np.min(y * y + x * x, axis=1))
 
 
 def pyramid(

@@ -106,10 +106,16 @@ def rounded_steps(image: WcsImage, y: float, x: float) -> tuple[float, ...]:
 
 def window_of(maps: np.ndarray, box: Box) -> np.ndarray:
     """A copy of [..., y, x] in a box that may reach past its edges, with zeros there."""
-    sides = list(zip(box, maps.shape[-2:], strict=True))
+    sides = zip(box, maps.shape[-2:], strict=True)
     y, x = (slice(max(side.start, 0), min(side.stop, size)) for side, size in sides)
-    beyond = [(max(-side.start, 0), max(side.stop - size, 0)) for side, size in sides]
-    return np.pad(maps[..., y, x], [(0, 0)] * (maps.ndim - 2) + beyond)
+    window = np.zeros((*maps.shape[:-2], *(side.stop - side.start for side in box)), maps.dtype)
+    window[..., *relative((y, x), box)] = maps[..., y, x]
+    return window
+
+
+def relative(box: Box, origin: Box) -> Box:
+    y, x = (slice(s.start - o.start, s.stop - o.start) for s, o in zip(box, origin, strict=True))
+    return y, x
 
 
 def window_with_fills(

@@ -23,6 +23,7 @@ from skyreconnet.local.holes import (
     Filled,
     Hole,
     middle_of,
+    relative,
     rounded_steps,
     window_with_fills,
 )
@@ -51,8 +52,8 @@ def fill_hole(
     levels, margins = _surroundings(image, hole)
     cell = 2 ** (levels - 1)
     region = _grown(hole.box, margins, cell)
-    within = _relative(hole.box, region)
-    the_image = _relative((slice(0, image.shape[0]), slice(0, image.shape[1])), region)
+    within = relative(hole.box, region)
+    the_image = relative((slice(0, image.shape[0]), slice(0, image.shape[1])), region)
     values, known = window_with_fills(sky, region, earlier(region), len(generators))
     wanted = np.zeros_like(known)
     wanted[:, *within] = hole.pixels
@@ -61,8 +62,8 @@ def fill_hole(
     for tile in _tiles(wanted, known, within):
         box = _grown(tile, margins, cell)
         target = np.zeros_like(known[:, *box])
-        target[:, *_relative(tile, box)] = wanted[:, *tile]
-        on_image = _relative(box, the_image)
+        target[:, *relative(tile, box)] = wanted[:, *tile]
+        on_image = relative(box, the_image)
         middle = middle_of(target, on_image) if hole.is_wide else middle_of(hole.pixels, hole.box)
         signal = torus(spectra, (ny, nx), rounded_steps(image, *middle), levels)
         variance = depth.variance(on_image, signal.finest)
@@ -103,7 +104,7 @@ def _krige(
     # SciPy's factorisation would keep the other threads waiting.
     upper = np.linalg.cholesky(evidence.upper_covariance().T).T
     for maps, rng in zip(values, generators, strict=True):
-        guess = np.zeros(target.shape)
+        guess = np.zeros_like(evidence.variance)
         if rng is not None:
             guess = np.sqrt(evidence.variance) * rng.standard_normal(target.shape, np.float32)
             guess += signal.draw(rng, target.shape)
@@ -132,9 +133,4 @@ def _grown(box: Sequence[slice], margins: tuple[int, ...], multiple: int) -> Box
     sides = (multiple * math.ceil((s.stop - s.start) / multiple) for s in box)
     spans = zip(box, sides, margins, strict=True)
     y, x = (slice(s.start - margin, s.start + n + margin) for s, n, margin in spans)
-    return y, x
-
-
-def _relative(box: Box, origin: Box) -> Box:
-    y, x = (slice(s.start - o.start, s.stop - o.start) for s, o in zip(box, origin, strict=True))
     return y, x

@@ -6,11 +6,13 @@ Its T, Q and U have, on the mode with the wavevector ℓ at the angle φ from ea
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import combinations_with_replacement, product
 
 import numpy as np
 
 from resunet_cmb.common import fourier
+from skyreconnet.local.cells import Cells, pyramid
 from skyreconnet.local.depth import finest_response
 
 _FREE_OFFSET = 10.0  # the variance of T's mean, over that of its other modes
@@ -63,13 +65,17 @@ class Torus:
         power = np.einsum("ikyx,jkyx->ijyx", root, root)
         root *= np.sqrt(np.prod(shape) / 2)
         root[..., 0] *= np.sqrt(2)  # `irfft2` keeps only the Hermitian half of this column
-        self._root, self._power = root.astype(np.float32).repeat(2, -1), power.repeat(2, -1)
-        correlation = fourier.irfft2(power, shape)
-        self.variance = np.diagonal(correlation[..., 0, 0])
-        nearest = np.minimum(correlation[..., 0, 1], correlation[..., 1, 0])
-        self.roughness = 2 * (self.variance - np.diagonal(nearest))  # the mean square step
+        self._root = root.astype(np.float32).repeat(2, -1)
+        self._power = cache(lambda precision: power.astype(precision).repeat(2, -1))
         self.finest = np.einsum("iiyx,yx->i", power, finest_response(shape)) / north.size
-        self._between = _between_cells(correlation, levels)
+        self._between = {
+            pair: _between_cells(fourier.irfft2(power[pair], shape), levels)
+            for pair in combinations_with_replacement(range(len(power)), 2)
+        }
+        near = np.array([self._between[i, i][0, 0][:2, :2] for i in range(len(power))])
+        self.variance = near[:, 0, 0]
+        nearest = np.minimum(near[:, 0, 1], near[:, 1, 0])
+        self.roughness = 2 * (self.variance - nearest)  # the mean square step
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         """A sky, in the corner that has this shape."""
@@ -78,32 +84,29 @@ class Torus:
 
     def apply(self, maps: np.ndarray, first: int = 0) -> np.ndarray:
         """Multiply by the covariance. `maps` fill a corner, and hold the fields from `first` on."""
-        return self._maps(_product(self._power[:, first:], self._modes(maps)), maps.shape)
+        power = self._power(maps.dtype)[:, first:]
+        return self._maps(_product(power, self._modes(maps)), maps.shape)
 
     def matched_filters(self, pattern: np.ndarray, variance: float) -> np.ndarray:
         """(S + N)⁻¹ of `pattern` [y, x] in Q alone, and in U alone, [2, (Q, U), y, x].
 
         The noise is taken as even, with this variance. The scale is arbitrary.
         """
-        (qq, qu), (_, uu) = self._power[1:, 1:, :, ::2]
-        qq, uu = qq + variance, uu + variance
-        modes = self._modes(pattern) * (variance / np.maximum(qq * uu - qu**2, variance**2))
+        (qq, qu), (_, uu) = self._power(pattern.dtype)[1:, 1:, :, ::2] / variance
+        qq, uu = qq + 1, uu + 1
+        modes = self._modes(pattern) * (1 / np.maximum(qq * uu - qu**2, 1))
         return self._maps(np.array([uu, -qu, qq]) * modes, pattern.shape)[[[0, 1], [1, 2]]]
 
-    def between(
-        self, fields: tuple[slice, slice], levels: tuple[int, int], offsets: np.ndarray
-    ) -> np.ndarray:
-        """The covariance of the means of two square cells, [field, field, ...].
-
-        Their sides are 2 to the `levels`, and `offsets` [(y, x), ...] lead to the first one's
-        corner from the second's, in pixels.
-        """
-        if levels[0] > levels[1]:
-            levels, offsets = (levels[1], levels[0]), -offsets
-        table = self._between[levels][fields]
-        y, x = offsets >> levels[0]
-        places = (y + (x < 0)) * table.shape[3] + x  # negative ones count from the end
-        return np.array([[pair.take(places) for pair in row] for row in table])
+    def between(self, first: Cells, second: Cells, out: np.ndarray) -> None:
+        """Write the covariance of the `means` of two sets of cells into `out`."""
+        fine, coarse = sorted([first.level, second.level])
+        sign = 1 if first.level == fine else -1
+        (y, x), (other_y, other_x) = (sign * (own.corners >> fine) for own in (first, second))
+        width = self.shape[1] >> fine
+        places = (y * width + x)[:, None] - (other_y * width + other_x)
+        np.add(places, width, out=places, where=x[:, None] < other_x)  # each row wraps around
+        for (i, rows), (j, columns) in product(first.rows, second.rows):
+            out[rows, columns] = self._between[min(i, j), max(i, j)][fine, coarse].take(places)
 
     def _modes(self, corner: np.ndarray) -> np.ndarray:
         return fourier.padded_rfft2(corner, self.shape)
@@ -141,10 +144,8 @@ def _between_cells(correlation: np.ndarray, levels: int) -> dict[tuple[int, int]
     """For each pair of levels, the covariance at offsets that are multiples of the finer cell."""
     tables = {}
     for coarse in range(levels):
-        table = tables[0, coarse] = correlation
-        for fine in range(1, coarse + 1):
-            table = (table[..., ::2, :] + table[..., 1::2, :]) / 2
-            table = tables[fine, coarse] = (table[..., ::2] + table[..., 1::2]) / 2
+        for fine, table in enumerate(pyramid(correlation, coarse + 1, np.add, 1 / 4)):
+            tables[fine, coarse] = table
         if coarse + 1 < levels:
             for axis in (-2, -1):
                 shifted = np.roll(correlation, 2**coarse, axis)

@@ -1,6 +1,7 @@
 """Images on the sky, which are filled hole by hole. The skies are pixell's, on the sphere."""
 
 from functools import cache
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from pipelines.inpaint import main
 from resunet_cmb.common.io.maps import read_sky
 from resunet_cmb.common.notices import Note
 from skyreconnet import inpaint
+from skyreconnet.local import evidence
+from skyreconnet.local.cells import Cells
 from skyreconnet.local.depth import Depth
 from skyreconnet.local.torus import ImageSpectra, Torus
 
@@ -65,10 +68,12 @@ def test_the_covariance_of_cells_is_the_mean_over_their_pixels():
     impulse = np.zeros((3, 32, 32))
     impulse[1, 8:16, 16:24] = 1 / 64
     expected = signal.apply(impulse)[:, 2:4, 6:8].mean(axis=(1, 2))
-    found = signal.between((slice(3), slice(1, 2)), (1, 3), np.array([[2 - 8], [6 - 16]]))
-    np.testing.assert_allclose(np.ravel(found), expected)
-    mirrored = signal.between((slice(1, 2), slice(3)), (3, 1), np.array([[8 - 2], [16 - 6]]))
-    np.testing.assert_allclose(np.ravel(mirrored), expected)
+    small = Cells(slice(0, 3), 1, np.array([[2], [6]]))
+    large = Cells(slice(1, 2), 3, np.array([[8], [16]]))
+    for first, second in permutations([small, large]):
+        found = np.empty((first.size, second.size))
+        signal.between(first, second, found)
+        np.testing.assert_allclose(found.ravel(), expected)
 
 
 def test_draws_have_the_covariance_that_is_applied():
@@ -101,6 +106,17 @@ def test_i_q_u_are_filled_within_their_stated_error(projection, stated):
     np.testing.assert_allclose(rms(fill.std(16), ~seen), error, rtol=0.2)
     diffusive = inpaint(sky, seen, method="diffusive").mean
     assert np.all(error < 0.6 * rms(diffusive - sky, ~seen))
+
+
+@pytest.mark.parametrize("unit", [1e-20, 1e12])
+def test_a_noisy_map_has_the_same_fill_in_any_unit_and_so_in_either_precision(unit, monkeypatch):
+    sky = observed(pattern=100.0)[0][:, :80, :120]
+    seen, chosen, choose = holes(sky.shape), [], evidence._precision
+    monkeypatch.setattr(evidence, "_precision", lambda *v: chosen.append(choose(*v)) or chosen[-1])
+    single = inpaint(sky, seen, cl=CL, samples=0).mean
+    double = inpaint(sky * unit, seen, cl=CL * unit**2, samples=0).mean / unit
+    assert (chosen[0], chosen[-1]) == (np.float32, np.float64)
+    assert np.all(rms(single - double, ~seen) < 0.005 * rms(double - sky, ~seen))
 
 
 def test_a_sample_leaks_no_e_into_b():

@@ -9,7 +9,9 @@ waves are those of a torus of area A, twice as wide as the patch so that its edg
 """
 
 import math
+from functools import cached_property
 from itertools import count
+from typing import Any
 
 import ducc0
 import numpy as np
@@ -42,7 +44,8 @@ class PlaneWaves(Transform):
         sides = 2 * np.maximum(np.ptp(points, axis=0), _NARROWEST * np.pi / lmax)
         self._area, cell = float(sides.prod()), 2 * np.pi / sides
         # On odd sides the list of waves is its own mirror image when reversed.
-        self._shape = tuple(_fast_and_odd(2 * lmax / step + 1) for step in cell)
+        ny, nx = (_fast_and_odd(2 * lmax / step + 1) for step in cell)
+        self._shape = ny, nx
         ky, kx = np.meshgrid(*map(_centred, self._shape, cell), indexing="ij")
         self._kept = np.hypot(ky, kx) <= lmax
         k = (kx + 1j * ky)[self._kept]
@@ -82,16 +85,24 @@ class PlaneWaves(Transform):
     def overlaps(self, tapers: np.ndarray) -> np.ndarray:
         modes = [self.analysis(taper[None])[0] for taper in tapers]
         power = ([a * b + (a * b)[::-1] for b in modes] for a in modes)
-        return np.array(
-            [[self._separations(p / 2 / self._area).real for p in row] for row in power]
-        )
+        return np.array([[self._separations(p / 2 / self._area) for p in row] for row in power])
 
     def couple(
         self, spectrum: np.ndarray, indices: tuple[int, int], overlap: np.ndarray
     ) -> np.ndarray:
-        turn = self._spin ** ((indices[0] - indices[1]) // 2)
-        tapered = self._separations(spectrum[self.ell] * turn) * overlap
-        return self._by_degree((np.fft.fftshift(fourier.ifft2(tapered))[self._kept] / turn).real)
+        power, coupled = spectrum[self.ell], np.zeros(len(self.ell))
+        # The overlap is real, so it spreads the two parts of the spin's phase apart.
+        for part in self._phases[(indices[0] - indices[1]) // 2]:
+            modes = fourier.rfft2(self._on_grid(power * part))
+            modes *= overlap
+            coupled += part * fourier.irfft2(modes, self._shape)[self._kept]
+        return self._by_degree(coupled)
+
+    @cached_property
+    def _phases(self) -> list[Any]:
+        """The real and imaginary parts of exp(2inφ) that are not 0, for n = 0, 1 and 2."""
+        turns = self._spin, self._spin**2
+        return [[1], *(np.array([turn.real, turn.imag]) for turn in turns)]
 
     def _by_degree(self, power: np.ndarray) -> np.ndarray:
         """Most ℓ have no wave, so they are interpolated between the means of rings."""
@@ -102,10 +113,10 @@ class PlaneWaves(Transform):
         return rng.standard_normal((fields, len(self.ell)))
 
     def _separations(self, power: np.ndarray) -> np.ndarray:
-        return fourier.fft2(np.fft.ifftshift(self._on_grid(power)))
+        return fourier.rfft2(np.fft.ifftshift(self._on_grid(power))).real
 
     def _on_grid(self, waves: np.ndarray) -> np.ndarray:
-        grid = np.zeros(self._shape, complex)
+        grid = np.zeros(self._shape, waves.dtype)
         grid[self._kept] = waves
         return grid
 
