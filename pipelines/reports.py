@@ -24,14 +24,24 @@ def report_training(study: Study, folder: Path) -> None:
     numbers, summary = (folder / name for name in TRAINING_OUTPUTS)
     scored, title = study.network, study.title
     rows = noise_rows(scored, study.patch, study.spectra)
-    r_squared = {name: scored.biased.r_squared(name) for name in scored.biased.fields}
+    r_squared = _r_squared(study)
     write_json(numbers, {"format_version": 1, "what": title, "r_squared": r_squared, "bands": rows})
     sky = study.skies.get(study.skies.indices[0])
     draw_residuals(
         summary, title, sky, study.trained.estimator(sky.qu, study.patch), study.patch.grid
     )
-    print(f"\n{title}", noise_table(rows), sep="\n")
-    print("R²:", ", ".join(f"{name} {value:.3f}" for name, value in r_squared.items()))
+    print()
+    _print_scores(study, rows)
+
+
+def _r_squared(study: Study) -> dict[str, float]:
+    scores = study.network.biased
+    return {name: scores.r_squared(name) for name in scores.fields}
+
+
+def _print_scores(study: Study, rows: list[dict[str, Any]]) -> None:
+    shares = ", ".join(f"{name} {value:.3f}" for name, value in _r_squared(study).items())
+    print(study.title, noise_table(rows), f"R²: {shares}", sep="\n", flush=True)
 
 
 def report_fills(scores: FillScores, folder: Path) -> None:
@@ -69,8 +79,7 @@ def noise_table(rows: list[dict[str, Any]]) -> str:
 def report_noise(study: Study, folder: Path) -> list[Path]:
     table, plot = paths = [folder / name for name in NOISE_OUTPUTS]
     rows = noise_rows(study.network, study.patch, study.spectra, study.quadratic)
-    print(study.title, noise_table(rows), sep="\n")
-    print(f"R² of E: {study.network.biased.r_squared('e'):.3f}", flush=True)
+    _print_scores(study, rows)
     write_csv(table, rows)
     names = study.distortions
     with picture(plot, (4 * len(names), 7)) as figure:

@@ -4,7 +4,7 @@ import tempfile
 # The tests already run on every core, and idle BLAS threads spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-# The same on every CPU. test_every_cpu.py trains with it on.
+# The same on every CPU. test_commands.py trains the paper's ResUNet with it on.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 import resunet_cmb  # noqa: F401  (before Keras, so that the tests run its threads in parallel)

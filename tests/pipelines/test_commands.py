@@ -109,8 +109,13 @@ def test_the_guided_network_trains_and_its_model_reconstructs(tmp_path):
 def test_the_papers_network_trains_from_a_dataset_and_loads_with_keras_alone(tmp_path):
     data, model = tmp_path / "skies.tfrecord", tmp_path / "model.keras"
     run(simulate, "--noise", 1, "--count", 40, "--periodic", "--workers", 1, "--out", data)
-    sizes = "--width", 2, "--batch-size", 4, "--epochs", 2, "--test-skies", 4
-    run(train_resunet, "--noise", 1, "--preset", "paper", "--data", data, *sizes, "--out", tmp_path)
+    line = "-m pipelines.train_resunet --noise 1 --preset paper --width 8 --batch-size 4 --epochs 2"
+    # TensorFlow picks oneDNN's kernels by itself on newer CPUs, and some crash on narrow layers.
+    onednn = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1"}
+    words = *line.split(), "--test-skies", 4, "--data", data, "--out", tmp_path
+    trained = run_python(*words, env=onednn)
+    assert trained.returncode == 0, trained.stderr
+    assert np.isfinite([float(row["loss"]) for row in rows_of(tmp_path / "history.csv")]).all()
     np.save(tmp_path / "qu.npy", SKY.qu[None])
     script = (
         "import keras, numpy; model = keras.models.load_model('model.keras');"

@@ -24,7 +24,7 @@ from tests.helpers import GRID, correlation, relative_difference, run_python
 
 def plan(**options):
     fixed = {"noise": 0.0, "beam": None, "data": None, "periodic": None, "outputs": None}
-    return make_plan(preset="paper", spectra={}, **fixed, **options)
+    return make_plan(preset="paper", spectra={}, **fixed | options)
 
 
 def test_the_published_recipe_has_the_authors_target_amplitude_and_plateau():
@@ -84,11 +84,25 @@ def test_refining_starts_from_the_model_and_goes_on_with_new_skies_at_their_true
     assert abs(correlation(targets["e"][0], first.e)) < 0.2
 
 
+def test_a_teacher_gives_targets_that_are_the_truth_on_average_for_another_experiment():
+    start = resunet_cmb.shipped_model(0, preset="paper")
+    lesson = QuickLesson(plan(noise=1.0, recipe="quick", refine=start, teacher=True, batch_size=8))
+    _, targets = next(lesson.feed(0))
+    first = lesson.plan.round * 2**32
+    truth = lesson.simulator.skies(0, range(first, first + 8), stream=Stream.TRAINING)
+    alpha, kappa = (targets[name] * lesson.crops.deviations[name] for name in ("alpha", "kappa"))
+    assert relative_difference(kappa, truth.kappa) < 1e-6
+    assert alpha.var() < 0.4 * truth.alpha.var()
+    assert np.sum(alpha * truth.alpha) / np.sum(alpha**2) == pytest.approx(1, abs=0.2)
+    with pytest.raises(ValueError, match="needs a model to `refine`"):
+        plan(recipe="quick", teacher=True)
+
+
 @pytest.mark.parametrize(
     ("noise", "preset", "options", "cause"),
     [
         (0, "guided", {}, "a model of the quick recipe"),
-        (1, "paper", {}, "This model is for 1"),
+        (0, "paper", {"teacher": True, "periodic": False}, "`teacher` needs periodic skies"),
         (0, "paper", {"width": 8}, "has `width` 16"),
         (0, "paper", {"recipe": None}, 'for `recipe="quick"` only'),
     ],

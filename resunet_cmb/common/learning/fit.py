@@ -52,7 +52,6 @@ def fit(
     stopping = _EarlyStopping(schedule)
     checkpoint = _Checkpoint(folder, [plateau, stopping], settings or {}, devices.is_chief)
     checkpoint.set_model(model)
-    # TensorFlow would trace the step twice if it had to make these variables.
     model.optimizer.build(model.trainable_variables)
     if resume:
         checkpoint.restore()
