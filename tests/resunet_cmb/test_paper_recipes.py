@@ -124,7 +124,7 @@ def test_the_offsets_that_crops_leave_are_removed():
     assert abs(kappa.mean()) < 0.2 * kappa.std()
 
 
-@pytest.mark.parametrize(("noise", "gains"), [(0, {"alpha": 3, "kappa": 2}), (1, {"kappa": 1})])
+@pytest.mark.parametrize(("noise", "gains"), [(0, {"alpha": 4, "kappa": 3}), (1, {"kappa": 1.2})])
 def test_the_shipped_copies_beat_the_plain_quadratic_estimator(noise, gains):
     model, edges = resunet_cmb.shipped_model(noise, preset="paper"), (250, 1000)
     study = open_study(Experiment.of(noise), model=model, count=24, seed=4, periodic=True)
