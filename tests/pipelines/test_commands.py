@@ -123,7 +123,8 @@ def test_the_papers_network_trains_from_a_dataset_and_loads_with_keras_alone(tmp
     )
     run_python("-c", script, cwd=tmp_path, check=True)
     found = resunet_cmb.reconstruct(SKY.q, SKY.u, 1.0, model=model)
-    np.testing.assert_allclose(np.load(tmp_path / "e.npy"), found.e, rtol=1e-3, atol=1e-3)
+    # Batch norms that have not settled can give the map any size.
+    np.testing.assert_allclose(np.load(tmp_path / "e.npy"), found.e, atol=1e-4 * found.e.std())
     assert found.b is None
     with pytest.raises(ValueError, match="only whole 128"):
         resunet_cmb.reconstruct(SKY.q[:100], SKY.u[:100], 1.0, model=model)
