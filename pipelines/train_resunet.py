@@ -44,6 +44,12 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="refine α and τ towards the guided network's estimates, which are less noisy targets",
     )
+    add(
+        "--r2-weight",
+        type=positive_float,
+        metavar="WEIGHT",
+        help="above 1, quick favours the scales with most of each field's variance (default 1)",
+    )
     add("--data", type=Path, metavar="FILE", help="train on this .h5, .tfrecord or .npz dataset")
     add("--out", type=Path, metavar="DIR", help="default: a new folder under data/runs")
     add(
@@ -88,7 +94,7 @@ def main(options: argparse.Namespace) -> None:
     with command.claim_run(options, folder, *TRAINING_OUTPUTS) as outputs:
         plan = make_plan(
             **command.picked(options, *names, "minutes", "test_skies", "seed"),
-            **command.picked(options, "recipe", "crop", "refine", "teacher"),
+            **command.picked(options, "recipe", "crop", "refine", "teacher", "r2_weight"),
             noise_range=options.noise_range and tuple(options.noise_range),
             spectra=sky_options.given_spectra(options),
             devices=devices,

@@ -50,7 +50,7 @@ class CropLoss(keras.losses.Loss):
     It adds ln(1 - R²) of the whole map, or the loud bands would be learnt no better than any.
     """
 
-    def __init__(self, grid: Flat, importance: np.ndarray, whole_weight: float = 1.0) -> None:
+    def __init__(self, grid: Flat, importance: np.ndarray, whole_weight: float) -> None:
         """`importance` is the weight of each mode. A band takes its mean."""
         super().__init__(name="crop_loss", dtype="float32")
         self.taper, self.whole_weight = cosine_taper(grid.shape, _CROP_TAPER), whole_weight

@@ -31,7 +31,8 @@ class Preset(NamedTuple):
 PRESETS = {
     "guided": Preset(periodic=False, own_options=("stages", "noise_range")),
     "paper": Preset(
-        periodic=True, own_options=("outputs", "skies", "recipe", "crop", "refine", "teacher")
+        periodic=True,
+        own_options=("outputs", "skies", "recipe", "crop", "refine", "teacher", "r2_weight"),
     ),
 }
 
@@ -53,6 +54,7 @@ class Plan:
     crop: int | None = None
     refine: Trained | None = None  # a model of the quick recipe, to go on from
     teacher: Trained | None = None  # a guided model, whose α and τ that one then learns
+    r2_weight: float | None = None  # of ln(1 - R²) in the quick recipe's loss, beside the bands'
     outputs: int | None = None
     skies: int | None = None
     width: int | None = None
@@ -70,8 +72,8 @@ class Plan:
                     raise ValueError(f'`{name}` is for `preset="{other}"` only.')
         if self.recipe == QUICK and (self.data or self.skies):
             raise ValueError("The quick recipe draws fresh skies of its own: drop `data`, `skies`.")
-        if (self.crop or self.refine) and self.recipe != QUICK:
-            raise ValueError('`crop` and `refine` are for `recipe="quick"` only.')
+        if (self.crop or self.refine or self.r2_weight) and self.recipe != QUICK:
+            raise ValueError('`crop`, `refine` and `r2_weight` are for `recipe="quick"` only.')
         if self.refine:
             self._require_refinable(self.refine.record)
         if self.teacher:
@@ -96,7 +98,7 @@ class Plan:
                 raise ValueError(f"The model to refine has `{name}` {record.training[name]}.")
 
     def _require_teachable(self) -> None:
-        if not self.refine or "alpha" not in output_fields(self.refine.record.training["outputs"]):
+        if not self.refine or "alpha" not in output_fields(self.outputs or 4):
             raise ValueError("`teacher` needs a model to `refine`, with 4 outputs.")
         if not self.periodic or self.devices.replicas > 1:
             raise ValueError("`teacher` needs periodic skies, and one device.")
@@ -124,6 +126,7 @@ class Plan:
             "round": self.round or None,
             "refined": self.refine and self.refine.record.training,
             "teacher": self.teacher and self.teacher.description,
+            "r2_weight": self.r2_weight,
             "experiment": str(self.experiment),
             "noise_range": self.noise_range,
             "spectra": self.spectra.digest,

@@ -76,11 +76,12 @@ class QuickLesson:
     def loss(self) -> dict[str, Any]:
         from resunet_cmb.estimators.band_loss import CropLoss
 
-        grid = Flat((self.side, self.side))
+        grid, whole = Flat((self.side, self.side)), self.plan.r2_weight or 1
         if self.plan.teacher:
             emphasis = 2.0 ** np.sum([grid.ell < edge for edge in _LONG_MODES], axis=0)
-            return {name: CropLoss(grid, w * emphasis, w) for name, w in _TAUGHT_WEIGHTS.items()}
-        return {name: CropLoss(grid, self._importance(name, grid)) for name in self.fields}
+            weights = _TAUGHT_WEIGHTS.items()
+            return {name: CropLoss(grid, w * emphasis, w * whole) for name, w in weights}
+        return {name: CropLoss(grid, self._importance(name, grid), whole) for name in self.fields}
 
     def feed(self, first_step: int) -> Iterator[Batch]:
         turn, used = divmod(first_step, self.crops.per_sky)
