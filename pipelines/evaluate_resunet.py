@@ -3,7 +3,7 @@
 Examples:
   python -m pipelines.evaluate_resunet --noise 1.0
   python -m pipelines.evaluate_resunet --noise 0.2 --periodic --count 7000 --no-tests
-  python -m pipelines.evaluate_resunet --noise 1.0 --model model.keras --derivatives As ns
+  python -m pipelines.evaluate_resunet --noise 1.0 --model model.keras
 """
 
 import argparse
@@ -25,13 +25,6 @@ def make_parser() -> argparse.ArgumentParser:
     add("--test-count", type=positive_int, help="skies for each other test (default: a quarter)")
     add("--periodic", action="store_true", help="patches that wrap around, as the paper's do")
     add("--no-tests", action="store_true", help="skip the null and fixed-field tests")
-    add(
-        "--derivatives",
-        nargs="*",
-        metavar="NAME",
-        help="also differentiate A_ℓ and N_ℓ by any of alpha_amplitude, H0, ombh2, omch2, ns, tau "
-        "and As (default: all)",
-    )
     command.add_seed(parser)
     return parser
 
@@ -40,21 +33,16 @@ def make_parser() -> argparse.ArgumentParser:
 def main(options: argparse.Namespace) -> None:
     from pipelines import reports
     from resunet_cmb.common.instrument import Experiment
-    from resunet_cmb.evaluation.derivatives import PARAMETERS
     from resunet_cmb.evaluation.study import open_study
 
-    if unknown := set(options.derivatives or ()) - set(PARAMETERS):
-        raise ValueError(f"--derivatives takes {', '.join(PARAMETERS)}, not {', '.join(unknown)}.")
     folder = run_folder(options.out, "evaluate_resunet")
-    names = (*reports.NOISE_OUTPUTS, *reports.TEST_OUTPUTS, reports.DERIVATIVE_OUTPUT)
+    names = (*reports.NOISE_OUTPUTS, *reports.TEST_OUTPUTS)
     chosen = command.picked(options, "model", "data", "periodic", "count", "test_count", "seed")
     with claim(*(folder / name for name in names), overwrite=options.overwrite):
         study = open_study(Experiment.of(options.noise, options.beam), **chosen)
         written = reports.report_noise(study, folder)
         if "alpha" in study.distortions and not options.no_tests:
             written += reports.report_tests(study, folder)
-        if options.derivatives is not None:
-            written += reports.report_derivatives(study, options.derivatives or PARAMETERS, folder)
     command.report_written(*written)
 
 

@@ -23,8 +23,15 @@ from resunet_cmb.common.skymap import SkyMap
 if TYPE_CHECKING:
     from resunet_cmb.common.flat_skies import Sky
     from resunet_cmb.estimators.interface import Estimate
+    from resunet_cmb.spectra.band_powers import BandPowers
     from resunet_cmb.survey.description import Description
     from skyreconnet.training.scores import FillScores
+
+_SPECTRUM_LABELS = {
+    "alpha": "L² C$^{αα}$ / 2π  [10⁻⁴ rad²]",
+    "kappa": "L C$^{κκ}$",
+    "tau": "L² C$^{ττ}$ / 2π",
+}
 
 
 def draw_fields(
@@ -64,6 +71,53 @@ def _draw_power(panels: Any, descriptions: list["Description"]) -> None:
             (line,) = axes.plot(ell, tile.fitted[row] / stated, color=VERMILION)
         axes.set(xscale="log", xlabel="ℓ", ylabel=f"{name} power over CMB + stated noise")
         axes.legend([points, line], ["the map's", "fitted"])
+
+
+def draw_spectra(path: PathLike, powers: "BandPowers", title: str) -> None:
+    """One page: the band powers of each field, and under them every null test."""
+    from resunet_cmb.spectra.null_tests import MEANINGS
+
+    rows = 1 + -(-len(powers.null_tests) // 3)
+    with picture(path, (12.5, 3.1 * rows + 0.4)) as figure:
+        figure.suptitle(
+            literal(f"{title}: lensing amplitude {powers.lensing_amplitude}, A_CB {powers.a_cb}")
+        )
+        panels = figure.subplots(rows, 3).flat
+        for (name, label), axes in zip(_SPECTRUM_LABELS.items(), panels, strict=False):
+            own = powers.field == name
+            low, high = powers.l_min[own], powers.l_max[own]
+            scale = np.sqrt(low * high) ** (1 if name == "kappa" else 2)
+            scale *= 1 if name == "kappa" else (1e4 if name == "alpha" else 1) / (2 * np.pi)
+            _draw_bands(axes, low, high, scale * powers.cl[own], scale * powers.sigma[own])
+            axes.set(xlabel="L", ylabel=label)
+            if name != "alpha":
+                expected = scale * powers.fiducial[own]
+                axes.stairs(
+                    expected, [*low, high[-1]], baseline=None, color=VERMILION, label="fiducial"
+                )
+                axes.legend()
+        for (name, test), axes in zip(powers.null_tests.items(), panels, strict=False):
+            for deviations in test.deviations:
+                _draw_bands(axes, test.l_min, test.l_max, deviations, 1)
+            axes.set_title(
+                f"{MEANINGS[name]}: p = {test.p_value:.2g}",
+                color=VERMILION if test.p_value < 0.01 else BLACK,
+            )
+            axes.set(
+                xlabel="ℓ" if name in ("split_gain", "split_angle") else "L",
+                ylabel="from the simulations' mean [σ]",
+            )
+        for axes in panels:
+            axes.set_axis_off()
+
+
+def _draw_bands(
+    axes: Any, low: np.ndarray, high: np.ndarray, values: np.ndarray, sigma: Any
+) -> None:
+    middle = np.sqrt(low * high)
+    axes.axhline(0, color=BLACK, linewidth=0.5)
+    axes.errorbar(middle, values, sigma, [middle - low, high - middle], fmt=".", linewidth=0.7)
+    axes.set_xscale("log")
 
 
 def draw_residuals(

@@ -4,6 +4,8 @@ Examples:
   python -m pipelines.reconstruct data/example_patch.fits --noise 1.0 --out fields.fits
   python -m pipelines.reconstruct q.fits u.fits --noise 8 --beam 1.4 --mask mask.fits \\
       --ivar ivar.fits --lmin 200 --out fields.fits --spectra spectra.csv
+  python -m pipelines.reconstruct coadd.fits --beam 1.4 --splits s1.fits s2.fits \\
+      --spectra spectra.csv --sacc bands.fits --calibration calibration.h5
 """
 
 import argparse
@@ -11,8 +13,8 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipelines import command, sky_options
-from pipelines.command import number_or_path, picked, positive_float, positive_int
+from pipelines import command, sky_options, spectra_options
+from pipelines.command import number_or_path, picked, positive_float
 from resunet_cmb.common.outputs import claim, run_folder
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ _INPUT_FILES = (
 _PASSED_ON = (
     *_INPUT_FILES,
     *("noise", "pixel_window", "lmin", "lmax", "pixel", "periodic", "unit", "convention", "nest"),
-    *("columns", "mask_column", "ivar_column", "stripes"),
+    *("columns", "mask_column", "ivar_column", "stripes", "splits", "mpi"),
 )
 
 
@@ -43,14 +45,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="OUT.fits", help="default: in a new folder under data/runs")
     add("--model", type=Path, metavar="FILE", help="default: a shipped one")
     add("--unbiased", action="store_true", help="apply A_ℓ to the maps")
-    add(
-        "--spectra", type=Path, metavar="OUT.csv", help="also write band powers and the α amplitude"
-    )
-    add("--simulations", type=positive_int, default=100, help="for --spectra (default 100)")
-    command.add_seed(parser)
+    add("--mpi", action="store_true", help="use the ranks of mpi4py.futures")
+    spectra_options.add_to(parser)
     add = parser.add_argument_group("how the map was observed").add_argument
     add("--mask", type=Path, metavar="FILE", help="1 where the sky was seen")
     add("--ivar", type=Path, metavar="FILE", help="each pixel's inverse noise variance")
+    add("--splits", type=Path, nargs="+", metavar="FILE", help="of the map, to measure its noise")
     add(
         "--noise-spectrum", type=Path, metavar="FILE", help="a table of ℓ and C_ℓ in Q or U, in µK²"
     )
@@ -97,25 +97,24 @@ def _estimate(options: argparse.Namespace) -> "Reconstruction":
 def main(options: argparse.Namespace) -> None:
     from pipelines.pictures import draw_fields
     from resunet_cmb.common.io.map_writer import require_suffix, write_maps
-    from resunet_cmb.spectra.band_powers import BandPowers
-    from resunet_cmb.spectra.calibration import require_enough
 
     if len(options.maps) > 2:
         raise ValueError("Give one file with Q and U, or the file of Q and then the file of U.")
     out = options.out or run_folder(None, "reconstruct") / "fields.fits"
     require_suffix(out, npy=False)
-    require_enough(options.simulations)
     picture = command.picture_beside(out)
-    outputs = [out, picture, *(BandPowers.paths(options.spectra) if options.spectra else [])]
-    inputs = [*options.maps, *picked(options, *_INPUT_FILES).values()]
-    with claim(*outputs, overwrite=options.overwrite, inputs=inputs):
+    outputs = [out, picture, *spectra_options.outputs(options)]
+    inputs = [*options.maps, *(options.splits or ()), *picked(options, *_INPUT_FILES).values()]
+    with claim(
+        *outputs, overwrite=options.overwrite, inputs=inputs + spectra_options.inputs(options)
+    ):
         maps = _estimate(options)
         if maps.kappa.ndim > maps.window.ndim:
             raise ValueError("The files hold a batch of maps. The command takes one at a time.")
         if math.isfinite(maps.rotation_error):
             angle, error = math.degrees(maps.rotation), math.degrees(maps.rotation_error)
             print(f"Uniform rotation: {angle:.3f}° ± {error:.3f}°")
-        powers = options.spectra and maps.spectra(**picked(options, "simulations", "seed"))
+        powers, cross = spectra_options.measured(maps, options)
         if options.unbiased:
             maps = maps.unbiased()
         default = "quadratic" if options.quadratic else "shipped"
@@ -125,15 +124,12 @@ def main(options: argparse.Namespace) -> None:
         }
         planes = maps.as_sky_map()
         write_maps(out, [planes], cards=cards)
-        if powers:
-            print(f"Scale-invariant α amplitude: {powers.amplitude}")
-            print(f"Goodness of fit: {powers.goodness}")
-            powers.save(options.spectra)
+        spectra_options.report(powers, cross, options)
         kind = (
             "quadratic" if options.quadratic else "unbiased" if options.unbiased else "least-error"
         )
         draw_fields(picture, planes, f"{options.maps[0].name}: {kind} estimates", maps.descriptions)
-    command.report_written(*outputs)
+    command.report_written(*outputs, *filter(None, [options.calibration]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """What the commands that train and evaluate print and write."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,6 @@ from pipelines.pictures import draw_fill_scores, draw_residuals
 from resunet_cmb.common.outputs import write_csv, write_json
 from resunet_cmb.common.plotting import literal, picture
 from resunet_cmb.evaluation import curves
-from resunet_cmb.evaluation.derivatives import derivative_rows
 from resunet_cmb.evaluation.scored_skies import SYMBOLS, band_rows, noise_rows
 from resunet_cmb.evaluation.scoring import BANDS
 from resunet_cmb.evaluation.study import AMPLITUDES, CURVE_EDGES, Study
@@ -16,7 +14,6 @@ from skyreconnet.training.scores import BEST, FillScores
 
 NOISE_OUTPUTS = ("noise.csv", "noise.png")
 TEST_OUTPUTS = ("null.csv", "fixed_fields.csv", "tests.png")
-DERIVATIVE_OUTPUT = "derivatives.csv"
 TRAINING_OUTPUTS = ("scores.json", "summary.png")
 
 
@@ -132,8 +129,3 @@ def report_tests(study: Study, folder: Path) -> list[Path]:
             axes.set_title(f"{title}, {study.test_count} skies")
             axes.legend(fontsize=8, loc="lower left")
     return paths
-
-
-def report_derivatives(study: Study, parameters: Sequence[str], folder: Path) -> list[Path]:
-    write_csv(folder / DERIVATIVE_OUTPUT, derivative_rows(study, parameters))
-    return [folder / DERIVATIVE_OUTPUT]

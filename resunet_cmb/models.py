@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,9 +53,16 @@ class Trained:
         from resunet_cmb.estimators.guided.estimator import GuidedEstimator, GuidedModel
         from resunet_cmb.estimators.paper import PaperEstimator
 
+        spectra, is_file = self.record.spectra, isinstance(self.source, Path)
+        reopen = partial(_reopened, self.source, spectra) if is_file else None
         if isinstance(self.model, GuidedModel):
-            return GuidedEstimator(self.model.network, self.record.spectra)
-        return PaperEstimator(self.model, self.record.spectra)
+            return GuidedEstimator(self.model.network, spectra, reopen)
+        return PaperEstimator(self.model, spectra, reopen)
+
+
+@lru_cache(maxsize=2)
+def _reopened(path: Path, spectra: Spectra) -> Estimator:
+    return open_model(path).assuming(spectra).estimator
 
 
 def load_model(path: PathLike) -> "keras.Model":

@@ -2,13 +2,14 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from resunet_cmb.common.flat_skies import DISTORTIONS
 from resunet_cmb.common.geometry import WcsImage
 from resunet_cmb.common.instrument import Curve
 from resunet_cmb.common.io.curves import CurveSource, chosen_spectra
@@ -16,13 +17,15 @@ from resunet_cmb.common.io.maps import Columns
 from resunet_cmb.common.outputs import PathLike
 from resunet_cmb.common.skymap import SkyMap
 from resunet_cmb.common.theory import Cosmology
-from resunet_cmb.estimators.gains import inverse_curve, measure_b_transfer, measure_gains
-from resunet_cmb.estimators.interface import Estimator, Gains, Patch
+from resunet_cmb.estimators.gains import OutputGains
+from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.estimators.quadratic.estimator import QuadraticEstimator
 from resunet_cmb.models import Trained, choose_model, open_model
-from resunet_cmb.spectra.band_powers import BandPowers, measure_band_powers
-from resunet_cmb.spectra.calibration import SIMULATIONS
+from resunet_cmb.spectra.band_powers import band_powers
+from resunet_cmb.spectra.cross import cross_spectra
+from resunet_cmb.spectra.measurement import Measurement
 from resunet_cmb.survey.blending import Blender
+from resunet_cmb.survey.companions import read_tracers
 from resunet_cmb.survey.description import Description
 from resunet_cmb.survey.mosaic import Mosaic
 from resunet_cmb.survey.observation import Observation, observe, observed_sky
@@ -62,17 +65,66 @@ class Reconstruction:
             return self
         return replace(replace(self._job, unbiased=True).run(), rotation=self.rotation)
 
-    def spectra(self, *, simulations: int = SIMULATIONS, seed: int = 0) -> Any:
+    def spectra(
+        self,
+        *,
+        edges: Sequence[float] | None = None,
+        simulations: int | None = None,
+        seed: int | None = None,
+        noise_maps: Any = None,
+        calibration: PathLike | None = None,
+    ) -> Any:
         """Return the debiased `BandPowers` of α, κ and τ, or a list of them for a batch.
 
-        Calibrating them costs about 2.4 reconstructions for each of `simulations`. It is done
-        again if the map's B is not that of the simulated skies.
+        Args:
+            edges: Of the bands, in L. The default suits the map's size.
+            simulations: Pairs of skies, each of which costs about 2.8 reconstructions. The default
+                is 100, or one for each of `noise_maps`. They are drawn again if the map's B is not
+                theirs.
+            seed: Of those skies. The default is 0.
+            noise_maps: The survey's own simulations of its noise and foregrounds, in place of ours:
+                a list of files, a stack [n, 2 or 3, ...], or (q_stack, u_stack). They are read
+                one by one, on the map's pixels and, unless they say otherwise, in its unit.
+            calibration: An HDF5 file that keeps the calibration as it runs. If it exists it is
+                finished or used, and gives the options above. Any map with the same mask, model
+                and instrument then goes through just what the first one did.
         """
-        mosaic = self._job.mosaic
-        found: list[BandPowers] = measure_band_powers(
-            mosaic, self._job.estimator, simulations, seed
+        measurement = Measurement(self._job.mosaic, self._job.estimator, self._job.mpi)
+        outcome = measurement.run(edges, simulations, seed, noise_maps, calibration)
+        return self._job.as_batch(band_powers(outcome))
+
+    def cross_spectrum(
+        self,
+        tracer: Any,
+        field: str = "kappa",
+        *,
+        tracer_mask: Any = None,
+        tracer_column: Columns = None,
+        edges: Sequence[float] | None = None,
+        simulations: int | None = None,
+        seed: int | None = None,
+        noise_maps: Any = None,
+    ) -> Any:
+        """Return the unbiased `CrossSpectrum` of a field and a map, or a list of them for a batch.
+
+        It is calibrated as `spectra` are, on the part of the sky that both maps have.
+
+        Args:
+            tracer: A scalar map on the same pixels, such as the overdensity of galaxies, or one
+                for each map of a batch. NaN and UNSEEN are gaps. Its own beam is left in.
+            field: "kappa", "alpha" or "tau".
+            tracer_mask: 1 where the tracer was seen.
+            tracer_column: Its column, plane or extension, if the file has several.
+            edges, simulations, seed, noise_maps: As for `spectra`.
+        """
+        if field not in DISTORTIONS:
+            raise ValueError(f'`field` must be "alpha", "kappa" or "tau", not {field!r}.')
+        job = self._job
+        tracers = read_tracers(tracer, job.mosaic.observation.sky, tracer_mask, tracer_column)
+        measurement = Measurement(job.mosaic, job.estimator, job.mpi, tracers)
+        return job.as_batch(
+            cross_spectra(measurement.run(edges, simulations, seed, noise_maps), field)
         )
-        return found if mosaic.observation.is_batch else found[0]
 
     @property
     def noise(self) -> float:
@@ -134,7 +186,11 @@ class _Job:
     mosaic: Mosaic
     estimator: Estimator
     trained: Trained | None = None
+    mpi: bool = False
     unbiased: bool = False
+
+    def as_batch(self, found: list[Any]) -> Any:
+        return found if self.mosaic.observation.is_batch else found[0]
 
     def report(self) -> Reconstruction:
         """Run, and say what the map showed of itself."""
@@ -144,7 +200,9 @@ class _Job:
         return reconstruction
 
     def run(self) -> Reconstruction:
-        blended = Blender(self.mosaic, self.estimator, self._gains).blend()
+        record = self.trained.record if self.trained else None
+        gains = OutputGains(self.estimator, record, self.unbiased)
+        blended = Blender(self.mosaic, self.estimator, gains, self.mpi).blend()
         observation = self.mosaic.observation
         as_given = partial(observation.sky.as_given, signed=False)
         maps = {
@@ -156,32 +214,9 @@ class _Job:
             window=as_given(blended.window),
             rotation=blended.rotation if observation.is_batch else float(blended.rotation[0]),
             rotation_error=blended.rotation_error,
-            b_transfer=self._b_transfer(self.mosaic.central.patch) if "b" in maps else None,
+            b_transfer=gains.b_transfer(self.mosaic.central.patch) if "b" in maps else None,
             _job=self,
         )
-
-    def _gains(self, patch: Patch) -> Gains:
-        if self.trained is None:
-            return self.estimator.rough_gains(patch)
-        record = self.trained.record
-        gains: dict[str, Curve] = {}
-        if self.unbiased:
-            stored = record.has_gains_for(patch)
-            gains |= record.gains if stored else measure_gains(self.estimator, patch)
-        if record.architecture.makes_b:
-            gains["b"] = _inverse(self._b_transfer(patch))
-        return gains
-
-    def _b_transfer(self, patch: Patch) -> Curve:
-        """It follows the noise level and hardly the mask, so like patches share one."""
-        assert self.trained is not None
-        record = self.trained.record
-        if record.b_transfer and patch.experiment == record.experiment:
-            return record.b_transfer
-        return measure_b_transfer(self.estimator, replace(patch, depth=None))
-
-
-_inverse = lru_cache(maxsize=64)(inverse_curve)
 
 
 def reconstruct(
@@ -209,6 +244,8 @@ def reconstruct(
     pixel_window: bool = False,
     lmin: float | None = None,
     lmax: float | None = None,
+    splits: Any = None,
+    mpi: bool = False,
 ) -> Reconstruction:
     """Return the least-error estimates of α, κ, τ and E, and B with the distortions undone.
 
@@ -242,13 +279,17 @@ def reconstruct(
         noise_2d: C_ℓ of the noise in Q or U in µK², in the same form.
         pixel_window: Whether pixels average the sky, and the beam leaves that out.
         lmin, lmax: Use only the modes between them.
+        splits: Maps of the same sky with independent noise, whose coadd is the map: their files,
+            or (q_splits, u_splits), each [k, ...]. Their differences give the noise, with its
+            dependence on place and direction, and null tests.
+        mpi: Spread the tiles and the calibrations over the ranks of `mpi4py.futures`.
     """
     observation = _observe(locals())
     # The map may change the noise, and so the model. Shipped ones share a grid and spectra.
     record = (
         choose_model(None, observation.nominal) if model is None else open_model(model)
     ).record
-    if observation.noise_is_stated and observation.ivar is None:
+    if observation.noise_is_stated and observation.ivar is None and splits is None:
         record.require_covers(observation.nominal)
     mosaic = Mosaic(replace(observation, working_pixel=record.grid.pixel), record.spectra)
     observation = mosaic.observation
@@ -264,7 +305,7 @@ def reconstruct(
                 "The paper's network takes only whole 128 × 128 patches of 2.34375′ pixels, with "
                 "even white noise. For other maps leave out the model, or use a guided one."
             )
-    return _Job(mosaic, trained.estimator, trained).report()
+    return _Job(mosaic, trained.estimator, trained, mpi).report()
 
 
 def quadratic_estimate(
@@ -295,6 +336,8 @@ def quadratic_estimate(
     pixel_window: bool = False,
     lmin: float | None = None,
     lmax: float | None = None,
+    splits: Any = None,
+    mpi: bool = False,
 ) -> Reconstruction:
     """Return the normalised EB estimates of α, κ and τ. The other arguments are `reconstruct`'s.
 
@@ -308,14 +351,14 @@ def quadratic_estimate(
     """
     observation = _observe(locals())
     estimator = QuadraticEstimator(chosen_spectra(cosmology), engine, harden, with_ee)
-    return _Job(Mosaic(observation, estimator.spectra), estimator).report()
+    return _Job(Mosaic(observation, estimator.spectra), estimator, mpi=mpi).report()
 
 
 _OF_THE_MAP = list(inspect.signature(observed_sky).parameters)
-_OF_THE_INSTRUMENT = list(inspect.signature(observe).parameters)[1:]
+_OF_THE_INSTRUMENT = list(inspect.signature(observe).parameters)[2:]
 
 
 def _observe(arguments: dict[str, Any]) -> Observation:
     """Hand the arguments that both functions share to those that read them."""
-    sky = observed_sky(**{name: arguments[name] for name in _OF_THE_MAP})
-    return observe(sky, **{name: arguments[name] for name in _OF_THE_INSTRUMENT})
+    read = observed_sky(**{name: arguments[name] for name in _OF_THE_MAP})
+    return observe(*read, **{name: arguments[name] for name in _OF_THE_INSTRUMENT})

@@ -45,6 +45,7 @@ class Stream(IntEnum):
     VALIDATION_MASKS = 9
     PROBES = 10
     MIXTURES = 11
+    SPLIT_NOISE = 12
 
 
 def sky_rng(seed: int, stream: Stream, index: int) -> np.random.Generator:
@@ -115,14 +116,15 @@ class Simulator:
         index: int = 0,
         *,
         stream: Stream = Stream.USER,
-        scale: Mapping[str, float] | None = None,
+        scale: Mapping[str, float | np.ndarray] | None = None,
         primordial_b: np.ndarray | None = None,
         noise_scale: np.ndarray | float = 1.0,
     ) -> Sky:
         """Return one sky.
 
         Args:
-            scale: Factors on α, κ, τ or E. All else is unchanged, which makes paired skies.
+            scale: Factors on α, κ, τ or E, or on each of their modes of `rfft2` on `box`. All else
+                is unchanged, which makes paired skies.
             primordial_b: A B map on `box`, to add before the distortions.
             noise_scale: A factor on the noise in each pixel.
         """

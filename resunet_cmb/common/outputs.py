@@ -31,6 +31,11 @@ def require_file(path: PathLike) -> Path:
     return Path(path)
 
 
+def require_new(path: PathLike, *, overwrite: bool) -> None:
+    if Path(path).exists() and not overwrite:
+        raise ValueError(f"{path} exists. Choose another name, or pass `overwrite=True`.")
+
+
 @contextmanager
 def claim(*paths: PathLike, overwrite: bool, inputs: Iterable[object] = ()) -> Iterator[None]:
     """Reserve the outputs for the length of a job, before it starts.
@@ -53,8 +58,7 @@ def claim(*paths: PathLike, overwrite: bool, inputs: Iterable[object] = ()) -> I
             if not folder.is_dir() or not os.access(folder, os.W_OK):
                 raise ValueError(f"Cannot write {path}: {folder} is not a writable folder.")
             stack.enter_context(_locked(Path(path)))
-            if target.exists() and not overwrite:
-                raise ValueError(f"{path} exists. Choose another name, or pass `overwrite=True`.")
+            require_new(path, overwrite=overwrite)
             token = "[0-9a-f]" * (2 * _TOKEN_BYTES)
             for stale in Path(path).parent.glob(f".partial-{token}-{glob.escape(Path(path).name)}"):
                 stale.unlink(missing_ok=True)

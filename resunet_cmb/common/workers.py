@@ -2,6 +2,7 @@
 
 import ctypes
 import multiprocessing
+import operator
 import os
 import signal
 import sys
@@ -9,9 +10,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from itertools import chain, islice
+from typing import Any
 
 from tqdm import tqdm
+
+Relay = Callable[..., Any]
 
 
 def available_cores() -> int:
@@ -59,6 +64,26 @@ def ordered_map[Job, Result](
     finally:
         pool.shutdown(cancel_futures=True)
         _return_freed_memory()
+
+
+def relayed_map[Job, Result](
+    work: Callable[[Relay, Job], Result], jobs: Iterable[Job], *, mpi: bool
+) -> Iterator[Result]:
+    """`ordered_map` on threads, for work that holds a large map which cannot be sent.
+
+    It passes its heavy step through the relay: `relay(function, *arguments)`. With `mpi` that runs
+    on another rank.
+    """
+    if not mpi:
+        yield from ordered_map(partial(work, operator.call), jobs, threads=True)
+        return
+    with _mpi_pool() as pool:
+
+        def relay(function: Callable[..., Any], *arguments: Any) -> Any:
+            return pool.submit(function, *arguments).result()
+
+        waiting = pool.num_workers + available_cores()  # type: ignore[attr-defined]
+        yield from ordered_map(partial(work, relay), jobs, threads=True, workers=waiting)
 
 
 def _return_freed_memory() -> None:

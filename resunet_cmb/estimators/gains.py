@@ -7,6 +7,7 @@ mean and far less noise.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -17,6 +18,7 @@ from resunet_cmb.common.geometry import Flat, filter_maps
 from resunet_cmb.common.instrument import Curve
 from resunet_cmb.common.workers import ordered_map
 from resunet_cmb.estimators.interface import Estimator, Gains, Patch
+from resunet_cmb.estimators.record import ModelRecord
 
 _FIELD_EDGES = (1, 50, 110, 180, 260, 360, 490, 650, 850, 1100, 1450, 1900, 2450, 3100, 3900, 7000)
 _B_EDGES = (1, 330, 650, 1000, 1500, 2100, 2800, 3600, 7000)
@@ -89,7 +91,35 @@ def measure_b_transfer(estimator: Estimator, patch: Patch, skies: int = _B_SKIES
     return _responses(respond, patch, skies, _B_EDGES)["b"]
 
 
-def inverse_curve(response: Curve) -> Curve:
+@dataclass(frozen=True)
+class OutputGains:
+    """By what each patch's estimates are filtered before the user gets them."""
+
+    estimator: Estimator
+    record: ModelRecord | None = None  # of a network
+    unbiased: bool = False
+
+    def __call__(self, patch: Patch) -> Gains:
+        if self.record is None:
+            return self.estimator.rough_gains(patch)
+        gains: dict[str, Curve] = {}
+        if self.unbiased:
+            stored = self.record.has_gains_for(patch)
+            gains |= self.record.gains if stored else measure_gains(self.estimator, patch)
+        if self.record.architecture.makes_b:
+            gains["b"] = _inverse_curve(self.b_transfer(patch))
+        return gains
+
+    def b_transfer(self, patch: Patch) -> Curve:
+        """It follows the noise level and hardly the mask, so like patches share one."""
+        assert self.record is not None
+        if self.record.b_transfer and patch.experiment == self.record.experiment:
+            return self.record.b_transfer
+        return measure_b_transfer(self.estimator, replace(patch, depth=None))
+
+
+@lru_cache(maxsize=64)
+def _inverse_curve(response: Curve) -> Curve:
     ell = np.linspace(0, response.ell[-1], 256)
     return Curve.of(ell, _inverse(response(ell)))
 

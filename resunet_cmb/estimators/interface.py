@@ -57,6 +57,13 @@ class Patch:
         """1 up to the highest mode, and falling to 0 just beyond."""
         return cosine_ramp(1 + (1 - ell / self.highest_mode) / _ROLL_OFF)
 
+    @property
+    def noise_scale(self) -> np.ndarray | float:
+        """The amplitude of each pixel's noise over the experiment's, and 0 where it is unseen."""
+        if self.depth is None:
+            return 1.0
+        return self.seen / np.sqrt(np.where(self.seen, self.depth, 1))
+
     def mean_variance(self, weight: np.ndarray) -> float:
         """The weighted mean of the noise variance over the experiment's."""
         if self.depth is None or not weight.any():
@@ -68,9 +75,7 @@ class Patch:
 
     def simulate(self, spectra: Spectra, seed: int, index: int, **options: Any) -> Sky:
         """Return a sky with this patch's noise. The options are those of `Simulator.sky`."""
-        if self.depth is not None:
-            uneven = self.seen / np.sqrt(np.where(self.seen, self.depth, 1))
-            options["noise_scale"] = options.get("noise_scale", 1) * uneven
+        options["noise_scale"] = options.get("noise_scale", 1) * self.noise_scale
         return self.simulator(spectra).sky(seed, index, **options)
 
 
@@ -122,6 +127,11 @@ class Estimator(ABC):
     @abstractmethod
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
         """Estimate the fields from one map's Q and U in µK, [y, x, 2]. Gaps may hold anything."""
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """Equal in any process for estimators that give the same results."""
 
     def batch(self, maps: Sequence[np.ndarray] | np.ndarray, patch: Patch) -> Iterator[Estimate]:
         """The same for maps that were observed alike, in order, on every core."""

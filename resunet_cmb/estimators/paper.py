@@ -1,7 +1,6 @@
 """ResUNet-CMB as Guzman and Meyers published it, from built-in Keras layers only."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import keras
 import numpy as np
@@ -9,10 +8,10 @@ from keras import layers
 
 from resunet_cmb.common.flat_skies import output_fields
 from resunet_cmb.common.geometry import Flat
-from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.blocks import ResidualBlocks
 from resunet_cmb.estimators.compiled import compiled
-from resunet_cmb.estimators.interface import Estimate, Estimator, Patch
+from resunet_cmb.estimators.interface import Estimate, Patch
+from resunet_cmb.estimators.networks import NetworkEstimator
 
 Moments = Mapping[str, tuple[float, float]]
 """The mean and deviation of q, u and each output, as the network sees them."""
@@ -97,12 +96,10 @@ def _tapered(maps: keras.KerasTensor, name: str) -> keras.KerasTensor:
     return tapered
 
 
-@dataclass(frozen=True)
-class PaperEstimator(Estimator):
-    model: keras.Model  # in physical units
-    spectra: Spectra
+class PaperEstimator(NetworkEstimator):
+    """Its network works in physical units."""
 
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
-        fields = compiled(self.model)(qu[None].astype(np.float32, copy=False), qu.shape)
+        fields = compiled(self.network)(qu[None].astype(np.float32, copy=False), qu.shape)
         taper = patch.grid.paper_taper()
         return Estimate(fields, 0, taper, np.ones_like(taper))

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resunet_cmb.common.theory import scale_invariant
+
 _SHARES = np.append(0, np.geomspace(1e-3, 300, 40))  # of the fiducial amplitude
 _ITERATIONS = 8
 _MIXTURES = 3000
@@ -24,9 +26,35 @@ class Amplitude(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{self.value:.2g} ± {self.sigma:.2g} deg², 68% in [{self.low:.2g}, {self.high:.2g}], "
-            f"below {self.upper_limit:.2g} at 95%"
+            f"{self.value:.2g} ± {self.sigma:.2g} {self.unit}, 68% in [{self.low:.2g}, "
+            f"{self.high:.2g}], below {self.upper_limit:.2g} at 95%"
         )
+
+    @property
+    def unit(self) -> str:
+        return "deg²"
+
+
+class PublishedAmplitude(Amplitude):
+    """A_CB, as published limits have it: L(L + 1) C^αα / 2π in 10⁻⁴ rad²."""
+
+    @classmethod
+    def of(
+        cls, amplitude: Amplitude, windows: np.ndarray, shares: np.ndarray
+    ) -> "PublishedAmplitude":
+        """The two shapes differ at low L, so the fit's bands and their `shares` in it matter."""
+        ell = np.arange(windows.shape[1])
+        ratios = windows @ published_spectrum(ell) / (windows @ scale_invariant(1.0)[ell])
+        return cls(*(number / float(shares @ ratios) for number in amplitude))
+
+    @property
+    def unit(self) -> str:
+        return "× 10⁻⁴ rad²"
+
+
+def published_spectrum(ell: np.ndarray) -> np.ndarray:
+    """C^αα in rad² for A_CB = 1."""
+    return (ell >= 2) * 2e-4 * np.pi / np.maximum(ell * (ell + 1), 1)
 
 
 class PairedPowers(NamedTuple):
@@ -100,10 +128,18 @@ class AmplitudeFit:
         shares = value, sigma, _share_giving(found, upper), _share_giving(found, lower), limit
         return Amplitude(*(self._fiducial * share for share in shares))
 
+    def shares(self, share: float) -> np.ndarray:
+        """How much of the fit rests on each band, at this share of the fiducial amplitude."""
+        parts = self._weights(np.array([share]))[0] * self._slope
+        return parts / parts.sum()
+
+    def _weights(self, share: np.ndarray) -> np.ndarray:
+        return self._slope / (np.array([share**0, share, share**2]).T @ self._variances)
+
     def _solve(self, powers: np.ndarray) -> np.ndarray:
         share, excess = np.zeros(len(powers)), powers - self._offset
         for _ in range(_ITERATIONS):
-            weights = self._slope / (np.array([share**0, share, share**2]).T @ self._variances)
+            weights = self._weights(share)
             fitted = np.einsum("nb,nb->n", weights, excess) / (weights @ self._slope)
             share = (share + fitted.clip(0)) / 2
         return fitted

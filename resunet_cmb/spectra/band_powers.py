@@ -1,160 +1,193 @@
-"""Debiased band powers of α, κ and τ, with their covariance and the amplitude of α."""
+"""Debiased band powers of α, κ and τ, with all that a likelihood and a reader need of them."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.outputs import PathLike, write_csv, write_json
-from resunet_cmb.common.theory import PAPER_ALPHA_AMPLITUDE, Spectra
-from resunet_cmb.common.workers import ordered_map
-from resunet_cmb.estimators.interface import Estimator
-from resunet_cmb.spectra.amplitude import Amplitude, AmplitudeFit
-from resunet_cmb.spectra.calibration import Calibration, calibrate
-from resunet_cmb.spectra.gauges import COUNT, with_probes
-from resunet_cmb.spectra.goodness import Goodness, goodness, require_described, require_possible
-from resunet_cmb.spectra.pairs import measure
-from resunet_cmb.spectra.pseudo_spectra import Bands, Footprint, Products
-from resunet_cmb.survey.mosaic import Mosaic
-from resunet_cmb.survey.pieces import Piece
+from resunet_cmb.common.notices import note
+from resunet_cmb.common.outputs import PathLike, require_new, write_csv, write_json
+from resunet_cmb.common.theory import PAPER_ALPHA_AMPLITUDE
+from resunet_cmb.spectra.amplitude import Amplitude, AmplitudeFit, PublishedAmplitude
+from resunet_cmb.spectra.calibration import Calibration
+from resunet_cmb.spectra.goodness import Goodness, goodness, require_possible
+from resunet_cmb.spectra.measurement import Outcome
+from resunet_cmb.spectra.null_tests import MEANINGS, NullTest
+from resunet_cmb.spectra.pseudo_spectra import Products
+from resunet_cmb.spectra.responses import BandModel, hartlap_factor
+from resunet_cmb.spectra.sacc_file import SaccBands
 
 _AMPLITUDE_LMAX = 1000
-_MOST_CALIBRATIONS = 3
-_FAR_OVERALL, _FAR_IN_A_PIECE = 3.0, 4.0  # deviations of a gauge
+_FAILED = 1e-3  # the p-value below which a null test gets a note
+
+
+class RelativeAmplitude(NamedTuple):
+    """Of a spectrum, over the fiducial one."""
+
+    value: float
+    sigma: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.3f} ± {self.sigma:.3f}"
 
 
 @dataclass(frozen=True)
-class BandPowers:
-    """`cl` is the mean C_ℓ over the modes in [l_min, l_max): rad² for α."""
+class BandTable:
+    """`cl` is the mean C_ℓ over the modes in [l_min, l_max), with α in radians."""
 
     field: np.ndarray
     l_min: np.ndarray
     l_max: np.ndarray
     cl: np.ndarray
     covariance: np.ndarray
-    fiducial: np.ndarray  # the same mean of the model's spectra, with α at the paper's amplitude
-    amplitude: Amplitude  # of a scale-invariant α spectrum
-    goodness: Goodness
+    simulations: int  # from which the covariance comes
 
     @property
     def sigma(self) -> np.ndarray:
         return np.sqrt(np.diag(self.covariance))
 
-    @staticmethod
-    def paths(path: PathLike) -> list[Path]:
-        """The files of the band powers, their covariance and the amplitude."""
-        path = Path(path)
-        ends = ("_covariance.csv", "_amplitude.json")
-        return [path, *(path.with_name(path.stem + end) for end in ends)]
+    def precision(self, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """The unbiased inverse of the covariance of these bands alone."""
+        sigma = self.sigma[chosen]
+        scale = np.outer(sigma, sigma)
+        factor = hartlap_factor(self.simulations, len(sigma))
+        return factor * np.linalg.inv(self.covariance[chosen][:, chosen] / scale) / scale
+
+    @classmethod
+    def paths(cls, path: PathLike) -> list[Path]:
+        """The files of the band powers and of their covariance."""
+        return [Path(path), Path(path).with_name(f"{Path(path).stem}_covariance.csv")]
 
     def save(self, path: PathLike) -> None:
-        powers, covariance, amplitude = self.paths(path)
+        powers, covariance, *_ = self.paths(path)
         columns = ("field", "l_min", "l_max", "cl", "sigma")
         rows = list(zip(*(getattr(self, name).tolist() for name in columns), strict=True))
         names = [f"{field}_{l_min}_{l_max}" for field, l_min, l_max, *_ in rows]
         write_csv(powers, (dict(zip(columns, row, strict=True)) for row in rows))
         write_csv(covariance, (dict(zip(names, row, strict=True)) for row in self.covariance))
-        found = self.amplitude._asdict() | {"goodness": self.goodness._asdict()}
-        write_json(amplitude, {"format_version": 1, "unit": "deg2", **found})
 
 
-def measure_band_powers(
-    mosaic: Mosaic, estimator: Estimator, simulations: int, seed: int
-) -> list[BandPowers]:
-    """Return the band powers of each map of the observation."""
-    footprints = tuple(Footprint(piece) for piece in mosaic.pieces())
-    if mosaic.misfit:
-        raise ValueError(f"No spectra. {mosaic.misfit}")
-    for rounds_left in reversed(range(_MOST_CALIBRATIONS)):
-        calibration = calibrate(estimator, footprints, simulations, seed)
-        data, read = _measure_maps(mosaic, estimator, footprints, calibration)
-        closer = _closer_to(read, footprints, calibration, estimator.spectra)
-        if closer == footprints or not rounds_left:
-            break
-        footprints = closer
-    bands = calibration.bands
-    fitted = np.flatnonzero((bands.field == "alpha") & (bands.l_max <= _AMPLITUDE_LMAX))
-    paired = calibration.mixtures.of_bands(fitted)
-    fit, found = AmplitudeFit(paired, calibration.alpha_amplitude), []
-    for number, products in enumerate(data):
-        name = f"map {number} of the batch" if mosaic.observation.is_batch else "the map"
-        require_described(products.gauges[0], calibration, name)
-        power = calibration.power(products)
-        found.append(_debiased(power, fit(power[fitted]), calibration))
-        require_possible(found[-1].cl, found[-1].covariance, bands, name)
+@dataclass(frozen=True)
+class BandPowers(BandTable):
+    fiducial: np.ndarray  # the same mean of the model's spectra, with α at the paper's amplitude
+    amplitude: Amplitude  # of a scale-invariant α spectrum
+    a_cb: PublishedAmplitude  # the same as published limits state it
+    lensing_amplitude: RelativeAmplitude
+    goodness: Goodness
+    null_tests: dict[str, NullTest] = field(repr=False)
+    model: BandModel = field(repr=False)
+
+    @property
+    def checks(self) -> dict[str, float]:
+        """Each null test's p-value."""
+        return {name: test.p_value for name, test in self.null_tests.items()}
+
+    @property
+    def windows(self) -> np.ndarray:
+        """[band, ℓ] from ℓ = 0: the weights with which each band sums its own field's C_ℓ."""
+        return self.model.windows
+
+    @property
+    def responses(self) -> dict[str, np.ndarray]:
+        """The whole derivative of each band by each spectrum, and by the calibration."""
+        return self.model.responses()
+
+    @property
+    def predict(self) -> Callable[..., np.ndarray]:
+        """From a theory's spectra to its band powers, as `BandModel.predict`."""
+        return self.model.predict
+
+    @classmethod
+    def paths(cls, path: PathLike) -> list[Path]:
+        """The files of the band powers, their covariance, and the amplitudes and checks."""
+        return [*super().paths(path), Path(path).with_name(f"{Path(path).stem}_amplitude.json")]
+
+    def save(self, path: PathLike) -> None:
+        super().save(path)
+        others = {
+            name: getattr(self, name)._asdict()
+            for name in ("a_cb", "lensing_amplitude", "goodness")
+        }
+        found = self.amplitude._asdict() | others | {"checks": self.checks}
+        write_json(self.paths(path)[-1], {"format_version": 1, "unit": "deg2", **found})
+
+    def to_sacc(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the bands as SACC, with their covariance, windows and responses."""
+        require_new(path, overwrite=overwrite)
+        columns = self.l_min, self.l_max, self.cl, self.covariance, self.fiducial
+        SaccBands(*columns, self.simulations, self.model).write(path)
+
+
+def band_powers(outcome: Outcome) -> list[BandPowers]:
+    """Return those of each map of the observation."""
+    calibration, bands = outcome.calibration, outcome.calibration.bands
+    fitted = np.flatnonzero(
+        bands.is_standard & (bands.field == "alpha") & (bands.l_max <= _AMPLITUDE_LMAX)
+    )
+    fit = AmplitudeFit(calibration.mixtures.of_bands(fitted), calibration.alpha_amplitude)
+    model = calibration.model.of_bands(bands.is_shown)
+    found = [_debiased(*pair, calibration, fit, fitted, model) for pair in outcome.maps.items()]
+    for name, p_value in found[0].checks.items():
+        if len(found) == 1 and p_value < _FAILED:
+            note(f"The map fails the null test of {MEANINGS[name]}: p = {p_value:.1g}.")
     return found
 
 
-def _measure_maps(
-    mosaic: Mosaic,
-    estimator: Estimator,
-    footprints: tuple[Footprint, ...],
+def _debiased(
+    name: str,
+    products: Products,
     calibration: Calibration,
-) -> tuple[list[Products], np.ndarray]:
-    """Each map's products, and the maps' mean gauges on each piece, [piece, gauge]."""
-    data: dict[int, Products] = {}
-    read = np.zeros((len(footprints), COUNT))
-    places = zip(mosaic.pieces(), footprints, calibration.mean_fields, strict=True)
-    for mean_gauges, place in zip(read, places, strict=True):
-        on_piece = partial(_products, estimator, calibration.bands, *place)
-        numbers = range(mosaic.observation.count)
-        for number, products in enumerate(ordered_map(on_piece, numbers, threads=True)):
-            data[number] = products.plus(data.get(number))
-            mean_gauges += products.gauges[0] / len(numbers)
-    return list(data.values()), read
-
-
-def _closer_to(
-    read: np.ndarray,
-    footprints: tuple[Footprint, ...],
-    calibration: Calibration,
-    spectra: Spectra,
-) -> tuple[Footprint, ...]:
-    """The footprints with the excess that the maps' B asks for, if it is far from their skies'.
-
-    Delensed B shows a foreground that the map's own B, under lensing's, does not.
-    """
-    everywhere = calibration.gauging.b_is_far(read.sum(0), _FAR_OVERALL)
-    return tuple(
-        footprint.observed_by(
-            with_probes(footprint.patch.experiment, gauging.amounts(own), spectra)
-        )
-        if everywhere or gauging.b_is_far(own, _FAR_IN_A_PIECE)
-        else footprint
-        for footprint, gauging, own in zip(
-            footprints, calibration.piece_gaugings, read, strict=True
-        )
-    )
-
-
-def _products(
-    estimator: Estimator,
-    bands: Bands,
-    piece: Piece,
-    footprint: Footprint,
-    mean_field: dict[str, np.ndarray],
-    number: int,
-) -> Products:
-    estimate, gauges = measure(estimator, piece.cut(number), footprint)
-    fields = {name: maps - mean_field.get(name, 0) for name, maps in estimate.fields.items()}
-    return footprint.products([estimate._replace(fields=fields)], bands, [gauges])
-
-
-def _debiased(power: np.ndarray, amplitude: Amplitude, calibration: Calibration) -> BandPowers:
+    fit: AmplitudeFit,
+    fitted: np.ndarray,
+    shown_model: BandModel,
+) -> BandPowers:
     """C_b = C_b^model + (P_b - <P_b>) C_b^fiducial / S_b.
 
     P is the measured power, S the fiducial spectra's part of it, and <P> the mean of the
     simulations at the model's α amplitude, which is the fitted one. The covariance is theirs,
     times 1 + 1/n for the error of that mean.
     """
-    bands, fiducial = calibration.bands, calibration.fiducial
+    bands, fiducial, power = calibration.bands, calibration.fiducial, calibration.power(products)
+    amplitude = fit(power[fitted])
     share = max(amplitude.value / calibration.alpha_amplitude, 0)
     expected, per_power = calibration.paired.at(share), fiducial / calibration.signal
     is_alpha = bands.field == "alpha"
     model = fiducial * np.where(is_alpha, share, 1)
     cl = model + (power - expected.mean(0)) * per_power
     covariance = np.cov(expected * per_power, rowvar=False) * (1 + 1 / calibration.simulations)
+    require_possible(cl, covariance, bands, name)
     papers = fiducial * np.where(is_alpha, PAPER_ALPHA_AMPLITUDE / calibration.alpha_amplitude, 1)
-    fit = goodness(cl, model, covariance, bands)
-    return BandPowers(bands.field, bands.l_min, bands.l_max, cl, covariance, papers, amplitude, fit)
+    shown, windows = bands.is_shown, calibration.model.windows[fitted]
+    return BandPowers(
+        field=bands.field[shown],
+        l_min=bands.l_min[shown],
+        l_max=bands.l_max[shown],
+        cl=cl[shown],
+        covariance=covariance[np.ix_(shown, shown)],
+        simulations=calibration.simulations,
+        fiducial=papers[shown],
+        amplitude=amplitude,
+        a_cb=PublishedAmplitude.of(amplitude, windows, fit.shares(share)),
+        lensing_amplitude=_lensing_amplitude(cl, covariance, calibration),
+        goodness=goodness(cl, model, covariance, bands),
+        null_tests=calibration.null_skies.tests(
+            products.null_sums[0], products.gauges[0], products.splits, share
+        ),
+        model=shown_model,
+    )
+
+
+def _lensing_amplitude(
+    cl: np.ndarray, covariance: np.ndarray, calibration: Calibration
+) -> RelativeAmplitude:
+    """A = 1 + w·(C - C^fiducial) / w·R, where R = dC / dA and w = C^fiducial / σ².
+
+    These weights need no inverse of a noisy covariance. The error takes all of it.
+    """
+    bands, fiducial = calibration.bands, calibration.fiducial
+    weights = (bands.is_standard & (bands.field == "kappa")) * fiducial / np.diag(covariance)
+    weights /= weights @ (fiducial + calibration.model.slope("kappa"))
+    variance = weights @ covariance @ weights
+    return RelativeAmplitude(float(1 + weights @ (cl - fiducial)), float(variance**0.5))

@@ -5,7 +5,6 @@ gauges, and probes of known shape tell how far each band power moves with each o
 network's B is delensed and derotated, a real α or more lensing hardly shows there.
 """
 
-from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -22,7 +21,7 @@ from resunet_cmb.estimators.pure_modes import pure_modes
 
 _B_BANDS = tuple(pairwise((20, 110, 250, 500, 1000, 1800, 3200)))
 NAMES = (*(f"B at ℓ = {low}–{high}" for low, high in _B_BANDS), "E")
-COUNT = len(NAMES)
+COUNT, OF_E = len(NAMES), NAMES.index("E")
 _LENSING_LEFT = 0.25  # roughly, of the lensing B power. It only shapes the weights.
 _PROBE_POWER = 0.3  # of the B that is left
 PROBE_OF_E = 1.03  # in amplitude
@@ -32,17 +31,21 @@ _LEAST_GROWTH = 0.2
 _LONGEST_E = 200.0  # longer modes may be foregrounds
 
 
-def read_gauges(
+def left_modes(
     estimate: Estimate, qu: np.ndarray, patch: Patch, owned: np.ndarray, spectra: Spectra
 ) -> np.ndarray:
-    """Σ w |B|² in each band, and Σ w |E|², from the estimate if it has B and else from Q and U."""
-    b_weights, e_weight, deconvolve, wiener = _weights(patch.experiment, patch.grid, spectra)
+    """The `rfft2` of filtered E and of deconvolved B: the estimate's, or else those of Q and U."""
     if "b" in estimate.fields:
         maps = np.array([estimate.unedged(name) for name in "eb"])
-        e, b = fourier.rfft2(maps * (estimate.edge * owned))
-    else:
-        modes = pure_modes(patch)(qu)
-        e, b = modes.e * deconvolve * wiener, modes.pure_b * deconvolve
+        return fourier.rfft2(maps * (estimate.edge * owned))
+    *_, deconvolve, wiener = _weights(patch.experiment, patch.grid, spectra)
+    modes = pure_modes(patch)(qu)
+    return np.array([modes.e * deconvolve * wiener, modes.pure_b * deconvolve])
+
+
+def read_gauges(left: np.ndarray, patch: Patch, spectra: Spectra) -> np.ndarray:
+    """Σ w |B|² in each band, and Σ w |E|², from `left_modes`."""
+    (e, b), (b_weights, e_weight, *_) = left, _weights(patch.experiment, patch.grid, spectra)
     sums = [*np.tensordot(b_weights, abs(b) ** 2), np.vdot(e_weight, abs(e) ** 2)]
     return np.array(sums, float) * patch.grid.step**4 / patch.grid.area
 
@@ -52,7 +55,7 @@ def probe_of_b(gauge: int, patch: Patch, spectra: Spectra, seed: int, index: int
     simulator, experiment = patch.simulator(spectra), patch.experiment
     ell, (low, high) = simulator.box.ell, _B_BANDS[gauge]
     inside = (low <= ell) & (ell < high) & (experiment.band(ell) == 1)
-    power = _PROBE_POWER * _b_left(experiment, ell, spectra) * inside
+    power = _PROBE_POWER * b_left(experiment, ell, spectra) * inside
     power *= experiment.transfer(ell) ** 2
     return np.moveaxis(simulator.draw_excess(power, sky_rng(seed, Stream.PROBES, index)), 0, -1)
 
@@ -89,17 +92,19 @@ class Gauging(NamedTuple):
         return self.probes_per_gauge @ (read - self.skies.mean(0))
 
 
-def with_probes(experiment: Experiment, amounts: np.ndarray, spectra: Spectra) -> Experiment:
-    """The experiment whose excess has these amounts of B's probes added, smoothly in ℓ."""
+def probed_excess(
+    experiment: Experiment, drawn: Experiment, amounts: np.ndarray, spectra: Spectra
+) -> Curve | None:
+    """The excess of the `drawn` skies with these amounts of B's probes added, smoothly in ℓ."""
     ell, centres = EXCESS_ELL, np.mean(_B_BANDS, axis=1)
     growth = np.log(np.maximum(1 + _PROBE_POWER * amounts[: len(centres)], _LEAST_GROWTH))
     factor = np.exp(np.interp(np.log(ell), np.log(centres), growth))
-    added = (factor - 1) * _b_left(experiment, ell, spectra) * experiment.transfer(ell) ** 2
-    power = np.maximum(experiment.excess_power(ell) + added * (experiment.band(ell) == 1), 0)
-    return replace(experiment, excess=Curve.of(ell, power) if power.any() else None)
+    added = (factor - 1) * b_left(experiment, ell, spectra) * experiment.transfer(ell) ** 2
+    power = np.maximum(drawn.excess_power(ell) + added * (experiment.band(ell) == 1), 0)
+    return Curve.of(ell, power) if power.any() else None
 
 
-def _b_left(experiment: Experiment, ell: np.ndarray, spectra: Spectra) -> np.ndarray:
+def b_left(experiment: Experiment, ell: np.ndarray, spectra: Spectra) -> np.ndarray:
     lensing = _LENSING_LEFT * np.interp(ell, ELL, spectra.bb_lensed)
     return experiment.deconvolved_noise(ell) + lensing + 1e-14
 
@@ -109,7 +114,7 @@ def _weights(experiment: Experiment, grid: Flat, spectra: Spectra) -> tuple[np.n
     """A mode adds to the bias as its power over its variance squared, and so is weighted."""
     ell, ee = grid.ell, grid.on_modes(spectra.ee) + 1e-14
     used = experiment.band(ell) == 1
-    b = used / _b_left(experiment, ell, spectra) ** 2
+    b = used / b_left(experiment, ell, spectra) ** 2
     parts = (
         np.array([b * ((low <= ell) & (ell < high)) for low, high in _B_BANDS]),
         used * (ell > _LONGEST_E) * (ell < _B_BANDS[-1][1]) / ee,

@@ -6,8 +6,8 @@ import numpy as np
 from scipy import special
 
 from resunet_cmb.spectra import gauges
+from resunet_cmb.spectra.bands import Bands
 from resunet_cmb.spectra.calibration import Calibration
-from resunet_cmb.spectra.pseudo_spectra import Bands
 
 _IMPOSSIBLE = 6.0  # deviations
 _LINEAR_RANGE = 1.6  # the factor on a gauge, within which the bias follows it
@@ -26,13 +26,15 @@ class Goodness(NamedTuple):
 
 
 def goodness(cl: np.ndarray, model: np.ndarray, covariance: np.ndarray, bands: Bands) -> Goodness:
-    """χ² sums each band's own deviation squared, since the covariance is too noisy to invert.
+    """χ² sums each standard band's own deviation squared: the covariance is too noisy to invert.
 
     With R the correlation of the n bands, it is distributed as n / ν times a χ² with
     ν = n² / Σ R² degrees of freedom (Satterthwaite). The two fitted amplitudes take one each.
     """
+    used = bands.is_standard
+    cl, model, covariance = cl[used], model[used], covariance[np.ix_(used, used)]
     sigma = np.sqrt(np.diag(covariance))
-    deviations, lensing = (cl - model) / sigma, (bands.field == "kappa") * model / sigma
+    deviations, lensing = (cl - model) / sigma, (bands.field[used] == "kappa") * model / sigma
     deviations -= lensing * (lensing @ deviations) / (lensing @ lensing)
     chi2, count = float(deviations @ deviations), len(cl)
     freedom = count**2 / np.sum((covariance / np.outer(sigma, sigma)) ** 2)
@@ -44,7 +46,8 @@ def require_described(read: np.ndarray, calibration: Calibration, name: str) -> 
     """Stop if one map's gauges are beyond what the simulated ones can correct, and that matters."""
     gauging = calibration.gauging
     ratio, deviations = gauging.departures(read)
-    per_gauge = abs(calibration.per_gauge / calibration.paired.null.std(0)).max(1)
+    per_gauge = abs(calibration.per_gauge / calibration.paired.null.std(0))
+    per_gauge = per_gauge[:, calibration.bands.is_standard].max(1)
     matters = abs(read - gauging.skies.mean(0)) * per_gauge > _TRUSTED_CORRECTION
     beyond = abs(deviations) * matters * (abs(np.log(ratio)) > np.log(_LINEAR_RANGE))
     if beyond[worst := beyond.argmax()] > _IMPOSSIBLE:
@@ -57,11 +60,11 @@ def require_described(read: np.ndarray, calibration: Calibration, name: str) -> 
 
 def require_possible(cl: np.ndarray, covariance: np.ndarray, bands: Bands, name: str) -> None:
     """No sky has negative power, so a band far below zero has a wrong noise bias."""
-    deviations = cl / np.sqrt(np.diag(covariance))
+    deviations = cl / np.sqrt(np.diag(covariance)) * bands.is_standard
     if deviations[worst := deviations.argmin()] < -_IMPOSSIBLE:
         raise ValueError(
             f"No spectra: in {name}, {bands.field[worst]} at L = {bands.l_min[worst]}–"
             f"{bands.l_max[worst]} lies {-deviations[worst]:.0f}σ below zero. Likely causes are "
             "noise that depends on direction or place, a wrong beam, or bright foregrounds. Give "
-            "`stripes` or `ivar`, or mask them."
+            "`splits`, `noise_maps`, `stripes` or `ivar`, or mask them."
         )

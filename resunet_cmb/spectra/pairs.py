@@ -1,109 +1,137 @@
-"""Simulating and reconstructing the skies of a calibration, through a map's own pieces.
+"""Simulating and reconstructing one sky of a calibration, on one of the map's pieces.
 
 Each simulation is a pair with the same CMB, lensing and noise: a null sky with α = 0 and τ
-reversed, and a fiducial one. The first few have a probe of one of the `gauges` as well.
+reversed, and a fiducial one. The first few add a probe of one of the `gauges` to the null sky, and
+one of the `VARIATIONS` of its spectra.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.flat_skies import DISTORTIONS, Sky, Stream
+from resunet_cmb.common.flat_skies import DISTORTIONS, Sky, Stream, sky_rng
 from resunet_cmb.common.operators import rotate
 from resunet_cmb.common.theory import ELL, Spectra
-from resunet_cmb.common.workers import ordered_map, progress
-from resunet_cmb.estimators.interface import Estimate, Estimator
+from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.spectra import gauges
-from resunet_cmb.spectra.pseudo_spectra import Bands, Footprint, Products, long_share
+from resunet_cmb.spectra.bands import Bands
+from resunet_cmb.spectra.null_sums import sky_sums, split_sums
+from resunet_cmb.spectra.pseudo_spectra import Footprint, Products, Readout, long_share
+from resunet_cmb.spectra.responses import VARIATIONS, Variation
 from resunet_cmb.survey.pieces import simulate_as_cut
 
-NULL, FIDUCIAL, TRUTH, FIRST_PROBE = range(4)  # the order of one simulation's estimates
+NULL, FIDUCIAL, TRUTH, _FIRST_PROBE = range(4)  # the order of one simulation's estimates
+VARIED, VARIED_TRUTH = -2, -1
 _SIMULATIONS_PER_PROBE = 33  # of each gauge
+_SIMULATIONS_PER_VARIATION = 25
+_STEP = 0.1  # of a variation, in power. Its sign alternates.
 _NULL_SCALE = {"alpha": 0.0, "tau": -1.0}
 
 
-def measure(
-    estimator: Estimator, qu: np.ndarray, footprint: Footprint
-) -> tuple[Estimate, np.ndarray]:
-    """Return one sky's whitened estimate and its gauges.
+def measure(estimator: Estimator, qu: np.ndarray, footprint: Footprint) -> Readout:
+    """Return one sky's whitened estimate, with its gauges and null sums.
 
     A least-error map is so red that any window would leak its large scales into its small. The
     mean Q and U are taken out, since the simulated skies lack the long modes that make them.
     """
-    patch = footprint.patch
+    patch, spectra = footprint.patch, estimator.spectra
     qu = qu - np.tensordot(patch.seen / np.float32(patch.seen.sum()), qu)
     estimate = estimator(qu, patch)
     if "alpha" not in estimate.fields:
         raise ValueError("Spectra need a model that estimates α.")
-    read = gauges.read_gauges(estimate, qu, patch, footprint.softly_owned, estimator.spectra)
+    left = gauges.left_modes(estimate, qu, patch, footprint.softly_owned, spectra)
     estimate = estimate._replace(fields={name: estimate.fields[name] for name in DISTORTIONS})
-    return estimate.times(estimator.rough_gains(patch), patch.grid.pixel), read
+    fields = estimate.times(estimator.rough_gains(patch), patch.grid.pixel).on_patch()
+    sums = sky_sums(fields, estimate.window, left, footprint, spectra)
+    return Readout(fields, estimate.window, gauges.read_gauges(left, patch, spectra), sums)
 
 
-def probe_count(simulations: int) -> int:
-    return gauges.COUNT * max(round(simulations / _SIMULATIONS_PER_PROBE), 1)
+class Extras(NamedTuple):
+    """What one simulation has besides its pair."""
 
+    gauge: int | None  # that is probed
+    variation: Variation | None
+    step: float
 
-class Simulated(NamedTuple):
-    sums: list[Products]  # of each simulation, over the pieces
-    gauges: list[list[np.ndarray]]  # [piece][simulation], each [estimate, gauge]
-    means: list[Estimate]  # of the null skies, on each piece
+    @classmethod
+    def of(cls, number: int, count: int) -> "Extras":
+        probed = number // gauges.COUNT < max(round(count / _SIMULATIONS_PER_PROBE), 1)
+        turn, place = divmod(number, len(VARIATIONS))
+        varied = turn < max(round(count / _SIMULATIONS_PER_VARIATION), 1)
+        gauge = number % gauges.COUNT if probed else None
+        return cls(gauge, VARIATIONS[place] if varied else None, _STEP * (-1) ** turn)
+
+    @property
+    def probes(self) -> list[int]:
+        """The places of the probed estimates. Without any, the null one stands in."""
+        if self.gauge is None:
+            return [NULL]
+        return [_FIRST_PROBE] if self.gauge == gauges.OF_E else [_FIRST_PROBE, _FIRST_PROBE + 1]
 
 
 @dataclass(frozen=True)
 class Pairs:
     estimator: Estimator
-    footprints: tuple[Footprint, ...]
     bands: Bands
     spectra: Spectra  # with the fiducial α
+    alpha_amplitude: float  # deg²: that of this α
     count: int
     seed: int
-
-    def run(self) -> Simulated:
-        jobs = list(product(range(len(self.footprints)), range(self.count)))
-        results = ordered_map(self._simulate, jobs, threads=True)
-        sums: dict[int, Products] = {}
-        means: dict[int, Estimate] = {}
-        read: list[list[np.ndarray]] = [[] for _ in self.footprints]
-        shown = progress(results, "Calibrating spectra", len(jobs))
-        for (place, number), (products, null) in zip(jobs, shown, strict=True):
-            read[place].append(products.gauges)
-            sums[number] = products.plus(sums.get(number))
-            mean = means.setdefault(place, null._replace(fields={})).fields
-            mean |= {
-                name: mean.get(name, 0) + null.fields[name] / self.count for name in DISTORTIONS
-            }
-        return Simulated(list(sums.values()), read, list(means.values()))
 
     @cached_property
     def _short_modes(self) -> Spectra:
         return replace(self.spectra, alpha=self.spectra.alpha * (1 - long_share(ELL)))
 
-    def _simulate(self, job: tuple[int, int]) -> tuple[Products, Estimate]:
-        """Return the products of one simulation on one piece, and its null estimate."""
-        place, number = job
-        footprint, index = self.footprints[place], number * len(self.footprints) + place
-        which = footprint.patch, self._short_modes, self.seed, index
+    def simulate(
+        self, footprint: Footprint, number: int, index: int, noise: np.ndarray | None
+    ) -> tuple[Products, Readout]:
+        """Return the products of simulation `number` on one piece, and its null estimate.
 
-        def draw(scale: dict[str, float]) -> Sky:
-            return simulate_as_cut(*which, stream=Stream.CALIBRATION, scale=scale)
+        `index` is unique to both. `noise`, [y, x, 2], takes the place of ours.
+        """
+        patch, texture, extras = footprint.patch, footprint.texture, Extras.of(number, self.count)
+        which, rng = (
+            (self._short_modes, self.seed, index),
+            sky_rng(self.seed, Stream.SPLIT_NOISE, index),
+        )
+        differences = np.moveaxis(texture.draw(patch, rng)[None], -1, 1) if texture else np.zeros(0)
+        if texture and noise is None:
+            noise = texture.draw(patch, rng)
 
-        sky, long_alpha = draw({}), footprint.long_modes(self.spectra.alpha, self.seed, number)
+        def draw(scale: Mapping[str, float | np.ndarray]) -> Sky:
+            ours = float(noise is None)
+            sky = simulate_as_cut(
+                footprint.drawn, *which, stream=Stream.CALIBRATION, scale=scale, noise_scale=ours
+            )
+            return (
+                sky
+                if noise is None
+                else sky._replace(q=sky.q + noise[..., 0], u=sky.u + noise[..., 1])
+            )
+
+        def read(qu: np.ndarray) -> Readout:
+            return measure(self.estimator, qu, footprint)
+
+        null_qu = draw(_NULL_SCALE).qu
+        null, sky = read(null_qu), draw({})
+        long_alpha = footprint.long_modes(self.spectra.alpha, self.seed, number)
         turned = rotate(sky.q + 1j * sky.u, long_alpha)
-        maps = [draw(_NULL_SCALE).qu, np.stack([turned.real, turned.imag], axis=-1)]
-        gauge = number % gauges.COUNT if number < probe_count(self.count) else None
-        if gauge == gauges.COUNT - 1:
-            maps.append(draw(_NULL_SCALE | {"e": gauges.PROBE_OF_E}).qu)
-        elif gauge is not None:
+        truth = {"alpha": sky.alpha + long_alpha, "kappa": sky.kappa, "tau": sky.tau}
+        found = [null, read(np.stack([turned.real, turned.imag], axis=-1)), null.showing(truth)]
+        if extras.gauge == gauges.OF_E:
+            found.append(read(draw(_NULL_SCALE | {"e": gauges.PROBE_OF_E}).qu))
+        elif extras.gauge is not None:
             # Both signs, so that the probe's product with the sky cancels.
-            probe = gauges.probe_of_b(gauge, *which)
-            maps += [maps[NULL] + probe, maps[NULL] - probe]
-        estimates, read = zip(*(measure(self.estimator, qu, footprint) for qu in maps), strict=True)
-        null, fiducial, *probed = estimates
-        fields = {"alpha": sky.alpha + long_alpha, "kappa": sky.kappa, "tau": sky.tau}
-        truth = Estimate(fields, 0, null.window, null.window)
-        with_truth = np.insert(read, TRUTH, 0, axis=0)
-        return footprint.products([null, fiducial, truth, *probed], self.bands, with_truth), null
+            probe = gauges.probe_of_b(extras.gauge, patch, *which)
+            found += [read(null_qu + probe), read(null_qu - probe)]
+        if extras.variation:
+            box, (name, low, high) = patch.simulator(self.spectra).box, extras.variation
+            inside = ((low <= box.ell) & (box.ell < high))[box.half]
+            factors = np.sqrt(1 + extras.step * inside, dtype=np.float32)
+            varied = draw(_NULL_SCALE | {"e" if name == "ee" else name: factors})
+            found += [read(varied.qu), null.showing(truth | {"kappa": varied.kappa})]
+        of_splits = split_sums(null_qu, differences, footprint, self.estimator.spectra)
+        return footprint.products(found, self.bands, of_splits), null

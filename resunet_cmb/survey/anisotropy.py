@@ -20,12 +20,18 @@ class Anisotropy(NamedTuple):
     angle: float  # of the modes' wavevectors, in degrees from the patch's x axis
     ratio: float  # their power over that of the other directions
 
+    @property
+    def is_filter(self) -> bool:
+        """Whether the sky itself lacks modes. Otherwise noise could be the cause."""
+        return self.field == "E" and self.ratio < 1
+
     def __str__(self) -> str:
         cause = (
             "A scan filter does that. Give `stripes`, the |ℓx| and |ℓy| below which it cut, or "
             "`transfer_2d`."
-            if self.ratio < 1
-            else "Stripes of noise or a bright filament do that. Give `noise_2d`, or mask them."
+            if self.is_filter
+            else "Stripes of noise or a bright filament do that. Give `splits`, `noise_maps` or "
+            "`noise_2d`, or mask them."
         )
         return (
             f"The map's power depends on direction: modes with ℓ at {self.angle:.0f}° from the x "
@@ -55,11 +61,12 @@ class Sectors:
         ratio = np.divide(sums, even, out=np.ones_like(even), where=even > 0).clip(1e-30)
         chi2 = members * self._freedom_per_mode * maps * (ratio - 1 - np.log(ratio))
         chi2[abs(np.log(ratio)) < np.log(_FACTOR)] = 0
-        field, at = divmod(int(chi2.argmax()), _SECTORS)
-        if chi2[field, at] < _EVIDENT:
-            return None
-        angle = (at + 1) % _SECTORS * 180 / _SECTORS
-        return Anisotropy("EB"[field], angle, float(ratio[field, at]))
+        found = {}
+        for field, evidence, ratios in zip(_ELL_RANGES, chi2, ratio, strict=True):
+            if evidence[at := evidence.argmax()] >= _EVIDENT:
+                angle = float(at + 1) % _SECTORS * 180 / _SECTORS
+                found[Anisotropy(field, angle, float(ratios[at]))] = evidence[at]
+        return max(found, key=lambda one: (one.is_filter, found[one]), default=None)
 
     def _paired(self, values: np.ndarray | None) -> np.ndarray:
         sums = np.bincount(self._bins, values, 2 * _SECTORS).reshape(2, _SECTORS)

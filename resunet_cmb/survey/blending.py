@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.workers import ordered_map, progress
-from resunet_cmb.estimators.interface import Estimator, Gains, Patch
+from resunet_cmb.common.workers import Relay, progress, relayed_map
+from resunet_cmb.estimators.interface import Estimate, Estimator, Gains, Patch
 from resunet_cmb.survey.mosaic import Mosaic
 from resunet_cmb.survey.pieces import Pasted
 
@@ -36,6 +36,7 @@ class Blender:
     mosaic: Mosaic
     estimator: Estimator
     gains: Callable[[Patch], Gains]  # by which to filter each piece's estimates
+    mpi: bool = False
 
     def blend(self) -> Blended:
         """Each field is Σ w θ / Σ w over the pieces, whose weights w fall off where they overlap.
@@ -78,12 +79,12 @@ class Blender:
             jobs = [(0, [number]) for number in numbers]
         else:
             jobs = [(place, numbers) for place in range(len(self.mosaic))]
-        results = ordered_map(self._estimate, jobs, threads=True)
+        results = relayed_map(self._estimate, jobs, mpi=self.mpi)
         return chain.from_iterable(
             progress(results, "Reconstructing", len(jobs)) if len(jobs) > 1 else results
         )
 
-    def _estimate(self, job: tuple[int, Sequence[int]]) -> list[_Part]:
+    def _estimate(self, relay: Relay, job: tuple[int, Sequence[int]]) -> list[_Part]:
         place, numbers = job
         piece = self.mosaic.piece(place)
         if piece is None:
@@ -91,10 +92,15 @@ class Blender:
         patch, parts = piece.patch, []
         pixel_area = piece.owned() * np.float32(patch.grid.step**2)
         for number in numbers:
-            estimate = self.estimator(piece.cut(number), patch)
-            estimate = estimate.times(self.gains(patch), patch.grid.pixel)
+            estimate = relay(_filtered, self.estimator, self.gains, piece.cut(number), patch)
             has_alpha = "alpha" in estimate.fields
             alpha = estimate.unedged("alpha") * estimate.edge if has_alpha else np.nan
             area, integral = (float(np.sum(pixel_area * m)) for m in (estimate.window, alpha))
             parts.append(_Part(number, patch, piece.paste(estimate), area, integral))
         return parts
+
+
+def _filtered(
+    estimator: Estimator, gains: Callable[[Patch], Gains], qu: np.ndarray, patch: Patch
+) -> Estimate:
+    return estimator(qu, patch).times(gains(patch), patch.grid.pixel)

@@ -1,6 +1,6 @@
 """An observation's pieces, each checked against what was stated of it and described by itself."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -16,11 +16,13 @@ from resunet_cmb.estimators.plausibility import (
     require_polarization,
 )
 from resunet_cmb.estimators.pure_modes import Modes, pure_modes
+from resunet_cmb.survey.anisotropy import Anisotropy
 from resunet_cmb.survey.description import Description, describe, summary, surprise
 from resunet_cmb.survey.observation import Observation
-from resunet_cmb.survey.pieces import CHECKED_MAPS, Piece, lay_out
+from resunet_cmb.survey.pieces import CHECKED_MAPS, Piece, cut_differences, lay_out
+from resunet_cmb.survey.split_noise import Texture, with_measured_noise, without_sky
 
-_FEWEST_SEEN = 400  # pixels: less than a square degree holds nothing to measure
+FEWEST_SEEN = 400  # pixels: less than a square degree holds nothing to measure
 _WELL_SEEN = 0.3  # the share of a piece that makes it fit to stand for the map
 _BATCH_TOLERANCE = 4.0  # in power, between a batch's first map and those that are not checked
 _SCALE_TOLERANCE = 1.2  # in power, on the range of depths that `noise` may refer to
@@ -31,9 +33,11 @@ class Mosaic:
     """Pieces are made when they are asked for, so that memory does not grow with the map."""
 
     def __init__(self, observation: Observation, spectra: Spectra) -> None:
-        self.spectra = spectra
+        self.spectra, self.stated = spectra, observation
         self._lay_out(observation)
-        if observation.ivar is not None or not observation.noise_is_stated:
+        if observation.differences is not None:
+            self._take_noise_from_the_splits()
+        elif observation.ivar is not None or not observation.noise_is_stated:
             self._take_noise_from_the_map()
         if observation.experiment.sky_pattern and not observation.experiment.noise_pattern:
             self._see_whether_noise_is_filtered()
@@ -59,12 +63,41 @@ class Mosaic:
                     raise
                 return None
         description, piece.patch = self._described[place]
-        if description.anisotropy:  # a filter that one tile shows is on the others too
-            raise ValueError(str(description.anisotropy))
+        if description.anisotropy and description.anisotropy.is_filter:
+            raise ValueError(str(description.anisotropy))  # it is on the other tiles too
         return piece
 
-    def pieces(self) -> Iterator[Piece]:
-        return filter(None, ordered_map(self.piece, range(len(self)), threads=True))
+    def measurable(self, *, noise_is_given: bool) -> list[int]:
+        """The places of the pieces that spectra can use.
+
+        Power that depends on direction can be simulated only if the user gave the noise.
+        """
+        found = ordered_map(lambda place: bool(self.piece(place)), range(len(self)), threads=True)
+        places = [place for place, is_used in enumerate(found) if is_used]
+        if self.misfit:
+            raise ValueError(f"No spectra. {self.misfit}")
+        striped = {} if noise_is_given else self._striped
+        if len(striped) + len(self.left_out) > _MOST_LEFT_OUT * len(self) or striped.keys() == {
+            *places
+        }:
+            raise ValueError(f"No spectra. {striped[min(striped)]}")
+        if striped:
+            note(f"The spectra leave out {len(striped)} of {len(self)} tiles for their stripes.")
+        return [place for place in places if place not in striped]
+
+    def makers_at(self, noise: float) -> list[Callable[[], Piece]]:
+        """What makes each piece, unchecked and undescribed, as if the map had shown this noise."""
+        own = self.observation.experiment.noise
+        if noise == own:
+            return self._makers
+        return lay_out(self.observation.with_noise_times(noise / own))
+
+    def texture(self, piece: Piece | None) -> Texture | None:
+        """That of the splits' noise, on a piece that is described."""
+        if self.observation.differences is None or piece is None:
+            return None
+        differences = self._differences(piece)
+        return Texture(with_measured_noise(piece.patch, differences, depth_too=False), differences)
 
     @property
     def descriptions(self) -> list[Description]:
@@ -83,11 +116,20 @@ class Mosaic:
             note(f"The map shows {found}. {allowing} for that.")
         if self.misfit:
             note(self.misfit)
+        if striped := self._striped:
+            note(f"{striped[min(striped)]} The maps are noisier for it, and spectra need that.")
         if self.left_out:
             note(
                 f"Left out {len(self.left_out)} of {len(self)} tiles, where `.window` is 0. In the "
                 f"first: {self.left_out[min(self.left_out)]}"
             )
+
+    @property
+    def _striped(self) -> dict[int, Anisotropy]:
+        """The pieces whose power depends on direction in a way that nothing explains."""
+        found = {place: one.anisotropy for place, (one, _) in self._described.items()}
+        is_explained = self.observation.differences is not None
+        return {place: one for place, one in found.items() if one and not is_explained}
 
     def _lay_out(self, observation: Observation) -> None:
         """Keep a piece from the middle of the layout with as much seen sky as any near it."""
@@ -118,9 +160,21 @@ class Mosaic:
         numbers = range(min(self.observation.count, CHECKED_MAPS))
         return [pure_modes(piece.patch)(piece.cut(number)) for number in numbers]
 
+    def _differences(self, piece: Piece) -> np.ndarray:
+        """Those of the maps that are checked, as `split_noise` takes them."""
+        numbers = range(min(self.observation.count, CHECKED_MAPS))
+        cuts = ((cut_differences(self.observation, piece, n), piece.cut(n)) for n in numbers)
+        return np.concatenate([without_sky(*pair, piece.patch) for pair in cuts])
+
+    def _with_split_noise(self, piece: Piece) -> Patch:
+        if self.observation.differences is None:
+            return piece.patch
+        depth_too = self.observation.ivar is None
+        return with_measured_noise(piece.patch, self._differences(piece), depth_too=depth_too)
+
     def _describe(self, piece: Piece) -> tuple[Description, Patch]:
         """Stop at a wrong unit, sign or noise, which a fit would otherwise explain away."""
-        maps, patch = self._maps(piece), piece.patch
+        maps, patch = self._maps(piece), self._with_split_noise(piece)
         measured = [measure_power(modes, patch, self.spectra) for modes in maps]
         for power in measured:
             require_polarization(power)
@@ -131,11 +185,16 @@ class Mosaic:
             measured = [measure_power(modes, patch, self.spectra) for modes in maps]
         for power in measured:
             require_levels(power, patch)
-        if description.anisotropy and description.anisotropy.ratio > 1:
-            raise ValueError(str(description.anisotropy))
         experiment = description.with_levels(experiment)
         same = experiment == patch.experiment
         return description, patch if same else replace(patch, experiment=experiment)
+
+    def _take_noise_from_the_splits(self) -> None:
+        """This level chooses the model. Each piece then measures its own."""
+        observation, (piece,) = self.observation, self._kept.values()
+        factor = self._with_split_noise(piece).experiment.noise / piece.patch.experiment.noise
+        self._lay_out(observation.with_noise_times(factor))
+        note(f"The splits show a noise of {self.observation.experiment.noise:.3g} µK-arcmin.")
 
     def _take_noise_from_the_map(self) -> None:
         """ivar gives only the noise's pattern, and `noise` may be its level anywhere in the map."""
@@ -174,7 +233,7 @@ def _with_filtered_noise(experiment: Experiment) -> Experiment:
 
 
 def _is_usable(piece: Piece) -> bool:
-    return int(np.count_nonzero(piece.patch.seen)) >= _FEWEST_SEEN
+    return int(np.count_nonzero(piece.patch.seen)) >= FEWEST_SEEN
 
 
 def _require_alike(observation: Observation) -> None:

@@ -18,6 +18,7 @@ from resunet_cmb.common.io.weights import read_fourier_plane, read_ivar, read_ma
 from resunet_cmb.common.notices import note
 from resunet_cmb.common.skymap import SkyMap
 from resunet_cmb.common.units import is_number, microkelvin_per, number_in
+from resunet_cmb.survey.companions import Reading, with_splits
 
 LEAST_OCTAVE = 1.5  # lmax over lmin
 _GUESSED_NOISE = 1.0  # µK-arcmin
@@ -34,10 +35,12 @@ class Observation:
     sky: SkyMap  # Q and U in µK
     experiment: Experiment
     nominal: Experiment  # the white noise and Gaussian beam by which a model is chosen
+    reading: Reading
     periodic: bool = False
     pixel_window: bool = False
     working_pixel: float = PAPER_PIXEL  # arcmin: the side of the pixels that estimators get
     noise_is_stated: bool = True  # if not, the experiments' is a guess for the map to correct
+    differences: np.ndarray | None = None  # of the splits, [k - 1, map, 2, pixel] in µK
 
     def with_noise_times(self, factor: float) -> "Observation":
         """Filters follow any noise, so the nearest model serves for one that was measured."""
@@ -83,8 +86,11 @@ def observed_sky(
     columns: Columns = None,
     mask_column: Columns = None,
     ivar_column: Columns = None,
-) -> SkyMap:
-    """Return Q and U in µK with their mask and weights. `reconstruct` explains the arguments."""
+) -> tuple[SkyMap, Reading]:
+    """Return Q and U in µK with their mask and weights, and how they were read.
+
+    `reconstruct` explains the arguments.
+    """
     if (mask is None and mask_column is not None) or (ivar is None and ivar_column is not None):
         raise ValueError("`mask_column` needs `mask`, and `ivar_column` needs `ivar`.")
     unit = None if unit is None else str(unit)
@@ -102,12 +108,15 @@ def observed_sky(
         )
     require_true_ordering(sky, stated=nest is not None)
     sky = _with_pixel(sky, pixel)
-    factor = microkelvin_per(sky.unit or (_evident_unit(sky) if sky.form.path else "uK"))
-    return replace(sky, values=sky.values if factor == 1 else sky.values * factor, unit="uK")
+    own_unit = sky.unit or (_evident_unit(sky) if sky.form.path else "uK")
+    factor = microkelvin_per(own_unit)
+    sky = replace(sky, values=sky.values if factor == 1 else sky.values * factor, unit="uK")
+    return sky, Reading(own_unit, unit, convention, nest, columns)
 
 
 def observe(
     sky: SkyMap,
+    reading: Reading,
     noise: float | None,
     beam: float | CurveSource | None = None,
     *,
@@ -120,6 +129,7 @@ def observe(
     pixel_window: bool = False,
     lmin: float | None = None,
     lmax: float | None = None,
+    splits: Any = None,
 ) -> Observation:
     """Add the instrument to a sky. `reconstruct` explains the arguments."""
     lmin, lmax = lmin or 0.0, math.inf if lmax is None else lmax
@@ -158,7 +168,15 @@ def observe(
         experiment = replace(experiment, noise_curve=noise_curve)
     experiment = replace(experiment, lmin=float(lmin), lmax=float(lmax), stripes=_stripes(stripes))
     experiment = replace(experiment, sky_pattern=sky_pattern, noise_pattern=noise_pattern)
-    return Observation(sky, experiment, nominal, periodic, pixel_window, noise_is_stated=is_stated)
+    observation = Observation(
+        sky, experiment, nominal, reading, periodic, pixel_window, noise_is_stated=is_stated
+    )
+    if splits is None:
+        return observation
+    if not noise:
+        raise ValueError("`splits` measure noise, and `noise` says that there is none. Drop one.")
+    sky, differences = with_splits(sky, splits, reading)
+    return replace(observation, sky=sky, differences=differences)
 
 
 def _without_padding(sky: SkyMap) -> SkyMap:

@@ -29,7 +29,7 @@ _BORDER = 16  # pixels about a tile, so that the fit to its pixels does not wrap
 _LOWEST_BAND_LIMIT = 500
 _FILTER_PERCENTILE = 70  # of a patch's depth, for which its filters are made
 _LEVELS_PER_OCTAVE = 3  # of depth; patches with the same level share their filters
-_SHALLOWEST = 0.01  # of the median depth: noisier pixels count as unseen
+SHALLOWEST = 0.01  # of the median depth: noisier pixels count as unseen
 _LARGEST_OFFSET = 0.7  # µK: the CMB's own mean Q or U over a patch stays below this
 
 
@@ -46,6 +46,12 @@ class Piece(Protocol):
 
     def cut(self, number: int) -> np.ndarray:
         """Q and U of one map of the batch on the patch, [y, x, 2]."""
+
+    def cut_other(self, qu: np.ndarray) -> np.ndarray:
+        """The same of any other Q and U on the map's pixels, [2, pixel]."""
+
+    def cut_scalar(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A map [pixel] with NaN in its gaps as [y, x], unfiltered; and where it is seen."""
 
     def paste(self, estimate: Estimate) -> Pasted: ...
 
@@ -100,15 +106,20 @@ class Whole:
         depth = observation.seen.astype(np.float32)
         if observation.ivar is not None:
             depth = depth * observation.ivar / np.median(observation.ivar[observation.seen])
-        depth = np.where(depth > _SHALLOWEST, depth, 0).reshape(shape)[self._mirror]
+        depth = np.where(depth > SHALLOWEST, depth, 0).reshape(shape)[self._mirror]
         experiment = _with_pixel_window(observation, 1.0)
         if experiment.is_directional:
             step = observation.working_pixel * ARCMIN
             experiment = experiment.along(((y_step * step, 0), (0, x_step * step)))
-        self.patch = _patch(experiment, depth, observation.working_pixel, observation.periodic)
+        self.patch = levelled_patch(
+            experiment, depth, observation.working_pixel, observation.periodic
+        )
 
     def cut(self, number: int) -> np.ndarray:
-        qu, seen = self._observation.sky.values[number], self.patch.seen
+        return self.cut_other(self._observation.sky.values[number])
+
+    def cut_other(self, qu: np.ndarray) -> np.ndarray:
+        seen = self.patch.seen
         weights = seen[self._mirror].ravel().astype(np.float32)
         offset = _offset(qu @ weights / np.float32(np.count_nonzero(seen)))
         qu = (qu - offset[:, None] if offset.any() else qu) * self._sign
@@ -116,6 +127,10 @@ class Whole:
         if experiment.is_band_limited:
             qu = filter_maps(qu, experiment.band(self.patch.grid.ell))
         return np.moveaxis(qu, 0, -1)[self._mirror]
+
+    def cut_scalar(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values = values.reshape(self.patch.grid.shape)[self._mirror]
+        return np.nan_to_num(values), np.isfinite(values)
 
     def paste(self, estimate: Estimate) -> Pasted:
         fields = estimate.on_patch() | {"window": estimate.window}
@@ -159,7 +174,7 @@ class Projected:
         variance = None
         if observation.ivar is not None:
             variance = typical_depth * areas / observation.ivar[index]
-            used &= variance < 1 / _SHALLOWEST
+            used &= variance < 1 / SHALLOWEST
             variance = variance[used]
         self._index, self._points = index[used], points[used].astype(np.float32)
         self._on_tile = np.flatnonzero((from_middle[used] < reach - _BORDER / 2).all(1))
@@ -174,20 +189,32 @@ class Projected:
         if experiment.is_directional and used.any():
             places = _places_on_map(geometry, self._index, tile)
             experiment = experiment.along(_steps(self._points * grid.step, places))
-        self.patch = _patch(experiment, depth, grid.pixel, periodic=False)
+        self.patch = levelled_patch(experiment, depth, grid.pixel, periodic=False)
 
     def cut(self, number: int) -> np.ndarray:
+        qu = self._observation.sky.values[number]
         if number >= CHECKED_MAPS:
-            return self._resampled(number)
+            return self.cut_other(qu)
         if number not in self._cuts:
-            self._cuts[number] = self._resampled(number)
+            self._cuts[number] = self.cut_other(qu)
         return self._cuts[number]
 
-    def _resampled(self, number: int) -> np.ndarray:
-        qu = self._observation.sky.values[number].take(self._index, axis=1)
+    def cut_other(self, qu: np.ndarray) -> np.ndarray:
+        qu = qu.take(self._index, axis=1)
         q, u = qu - _offset(qu.mean(axis=1, keepdims=True))
         on_grid = self._resampler.to_grid((q + 1j * u) * self._spin)
         return np.stack([on_grid.real, on_grid.imag], axis=-1)[self._inside]
+
+    def cut_scalar(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, own, shape = values[self._index], self._resampler, self._tile.shape
+        seen = np.isfinite(values)
+        if not seen.any():
+            return np.zeros(shape, np.float32), np.zeros(shape, bool)
+        unfiltered = replace(self.patch.experiment, lmin=0.0)
+        resampler = Resampler(own.grid, own.points[seen], own.areas[seen], unfiltered, own.spacing)
+        mean = values[seen].mean()  # the fit would ring about it, and the tiles must agree on it
+        on_grid = resampler.to_grid(values[seen] - mean).real + mean
+        return on_grid[self._inside], resampler.depth(None)[self._inside] > 0
 
     def paste(self, estimate: Estimate) -> Pasted:
         points = self._points[self._on_tile].T
@@ -222,6 +249,12 @@ class Projected:
         return from_plane(y, x)
 
 
+def cut_differences(observation: Observation, piece: Piece, number: int) -> np.ndarray:
+    """The differences of one map's splits on the piece, [k - 1, 2, y, x]. There may be none."""
+    differences = () if observation.differences is None else observation.differences[:, number]
+    return np.array([np.moveaxis(piece.cut_other(qu), -1, 0) for qu in differences])
+
+
 def simulate_as_cut(patch: Patch, spectra: Spectra, seed: int, index: int, **options: Any) -> Sky:
     """A sky that went through the data's steps: `lmin` is applied to what the gaps leave of it.
 
@@ -246,7 +279,9 @@ def _inside(shape: tuple[int, int]) -> tuple[slice, ...]:
     return tuple(slice(_BORDER, _BORDER + side) for side in shape)
 
 
-def _patch(experiment: Experiment, depth: np.ndarray, pixel: float, periodic: bool) -> Patch:
+def levelled_patch(
+    experiment: Experiment, depth: np.ndarray, pixel: float, periodic: bool
+) -> Patch:
     """The filters take a level near the patch's deepest, from few enough levels to share them."""
     grid = Flat((depth.shape[0], depth.shape[1]), pixel)
     if depth.min() == depth.max() == 1:

@@ -145,18 +145,9 @@ def test_training_refuses_options_that_do_not_go_together(words, cause):
         run(train_resunet, *words)
 
 
-def test_evaluation_measures_noise_null_and_derivatives(tmp_path):
+def test_evaluation_measures_noise_and_runs_the_papers_tests(tmp_path):
     counts = "--count", 24, "--test-count", 12
-    run(
-        evaluate_resunet,
-        "--noise",
-        1,
-        *counts,
-        "--derivatives",
-        "alpha_amplitude",
-        "--out",
-        tmp_path,
-    )
+    run(evaluate_resunet, "--noise", 1, *counts, "--out", tmp_path)
     kappa = [row for row in rows_of(tmp_path / "noise.csv") if row["field"] == "kappa"][2]
     assert float(kappa["noise"]) < 0.6 * float(kappa["quadratic"])
     for row in rows_of(tmp_path / "null.csv"):
@@ -167,8 +158,6 @@ def test_evaluation_measures_noise_null_and_derivatives(tmp_path):
         row for row in rows_of(tmp_path / "fixed_fields.csv") if row["l_min"] == "50"
     )
     assert float(louder["truth"]) / float(fainter["truth"]) == pytest.approx(0.014 / 0.0016, 1e-3)
-    kappa = [row for row in rows_of(tmp_path / "derivatives.csv") if row["field"] == "kappa"][2]
-    assert 0 < float(kappa["dlnN_dlnp"]) < 0.1
 
 
 def test_figures_are_drawn_and_redrawn_from_their_numbers(tmp_path, monkeypatch):

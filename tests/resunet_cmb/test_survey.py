@@ -19,10 +19,12 @@ from resunet_cmb.common.geometry import (
     unit_vectors,
 )
 from resunet_cmb.common.theory import Spectra, scale_invariant
-from resunet_cmb.estimators.interface import Estimate, Patch
+from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.estimators.pure_modes import pure_modes
 from resunet_cmb.spectra.amplitude import AmplitudeFit, PairedPowers
-from resunet_cmb.spectra.pseudo_spectra import Bands, Footprint, expected_long_power
+from resunet_cmb.spectra.bands import Bands
+from resunet_cmb.spectra.pseudo_spectra import Footprint, Readout
+from resunet_cmb.spectra.windows import WINDOW_ELL, couplings
 from resunet_cmb.survey import tiling
 from resunet_cmb.survey.observation import observe, observed_sky
 from resunet_cmb.survey.pieces import lay_out
@@ -65,7 +67,7 @@ def curved_map(kind, sphere):
 
 @pytest.mark.parametrize("kind", ["car", "zea", "healpix"])
 def test_a_tile_carries_the_sky_with_its_polarization_basis(sphere, kind):
-    (make,) = lay_out(observe(observed_sky(*curved_map(kind, sphere)), 0.2, 0.0))
+    (make,) = lay_out(observe(*observed_sky(*curved_map(kind, sphere)), 0.2, 0.0))
     piece = make()
     middle = np.array(piece.patch.grid.shape) // 2
     inner = np.s_[middle[0] - 50 : middle[0] + 50, middle[1] - 50 : middle[1] + 50]
@@ -196,16 +198,16 @@ def test_mixtures_of_few_skies_have_the_tail_of_many():
 
 
 def test_the_expected_power_of_long_modes_is_that_of_healpys_skies():
-    (make,) = lay_out(observe(observed_sky(*np.ones((2, 160, 200))), 1.0))
-    footprint, window = Footprint(make()), np.tril(np.ones((160, 200)), 120)
-    bands, cl = Bands.of([footprint]), scale_invariant(1.0)
+    (make,) = lay_out(observe(*observed_sky(*np.ones((2, 160, 200))), 1.0))
+    footprint, window = Footprint.of(make(), 0), np.tril(np.ones((160, 200)), 120)
+    bands, cl = Bands.of(footprint.area, footprint.patch, (30, 70)), scale_invariant(1.0)
     pixels, weights = healpy.get_interp_weights(256, *footprint.places.T)
     np.random.seed(0)  # noqa: NPY002
     found = []
     for _ in range(150):
         cells = (healpy.synfast(cl[:200], 256, lmax=199)[pixels] * weights).sum(0).reshape(40, 50)
         fields = dict.fromkeys(("alpha", "kappa", "tau"), np.kron(cells, np.ones((4, 4))))
-        products = footprint.products([Estimate(fields, 0, window, window)], bands)
-        found.append(products.gram(bands)[0, 0, : len(bands.on_sphere)])
-    expected = expected_long_power(cl, [footprint], [window], bands)
+        products = footprint.products([Readout({}, window, 0, 0).showing(fields)], bands, None)
+        found.append(products.gram(bands)[0, 0, bands.on_sphere])
+    expected = couplings([footprint], [window], bands)[bands.on_sphere] @ cl[WINDOW_ELL]
     assert np.all(abs(np.mean(found, 0) - expected) < 3 * np.std(found, 0) / 150**0.5)

@@ -1,4 +1,4 @@
-"""Masks, noise weights and filters, read from files or objects onto a map's own pixels."""
+"""Masks, noise weights, filters and tracers, read from files or objects onto a map's own pixels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -101,14 +101,32 @@ def read_fourier_plane(table: Any, shape: tuple[int, int], option: str) -> np.nd
         return values
 
 
-@contextmanager
-def _beside(weights: Any, name: str, geometry: Geometry, form: Form) -> Iterator[Source]:
-    """A bare array has the map's ordering, if that too was a bare array's."""
-    is_healpix = isinstance(geometry, Healpix)
-    is_fits = is_path(weights) and not is_npy(weights)
+def read_scalars(maps: Any, sky: SkyMap, name: str, *, column: Columns = None) -> np.ndarray:
+    """Return one map for each sky of the batch, or one for all, [n, pixel], with NaN in gaps."""
+    with _beside(maps, name, sky.geometry, sky.form) as source:
+        layers = chosen_layers(source, column) or source.layers
+        is_batch = not layers[0].form.is_fits and len(layers) == len(sky.values)
+        if len(layers) > 1 and not is_batch:
+            raise ValueError(
+                f"{source.title} has {source.contents}. Give one map, or one for each of a batch, "
+                "or choose with `tracer_column`."
+            )
+        values = [sky.geometry.gather(one.read(), one.geometry, source.title) for one in layers]
+        return np.where(is_gap(np.array(values)), np.nan, values).astype(np.float32)
+
+
+def ordering_beside(maps: Any, name: str, form: Form) -> bool | None:
+    """Whether they are NESTED. A bare array has the map's ordering, if that too was bare."""
+    is_fits = is_path(maps) and not is_npy(maps)
     if not is_fits and form.is_fits and form.nested:
         raise ValueError(f"The map is NESTED, and {name.lower()} states no ordering. Give FITS.")
-    nest, coarsest = None if is_fits else form.nested, 1 if is_healpix else MAX_NSIDE
+    return None if is_fits else form.nested
+
+
+@contextmanager
+def _beside(weights: Any, name: str, geometry: Geometry, form: Form) -> Iterator[Source]:
+    is_healpix = isinstance(geometry, Healpix)
+    nest, coarsest = ordering_beside(weights, name, form), 1 if is_healpix else MAX_NSIDE
     with open_source(weights, name, nest=nest, coarsest_stack=coarsest) as source:
         first = source.layers[0]
         if isinstance(first.geometry, Healpix) != is_healpix:

@@ -1,6 +1,5 @@
 """The guided network as an estimator, and as the Keras model that users save and load."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -17,17 +16,16 @@ from resunet_cmb.estimators.guided.canvas import MULTIPLE, Canvas
 from resunet_cmb.estimators.guided.fourier_ops import Tensor
 from resunet_cmb.estimators.guided.guide import Guide, table_ell
 from resunet_cmb.estimators.guided.network import GuidedNetwork
-from resunet_cmb.estimators.interface import Estimate, Estimator, Gains, Patch
+from resunet_cmb.estimators.interface import Estimate, Gains, Patch
+from resunet_cmb.estimators.networks import NetworkEstimator
 from resunet_cmb.estimators.plausibility import require_plausible
 from resunet_cmb.estimators.record import ModelRecord
 
 _LEAST_RECOVERED = 1e-6  # modes with a smaller share of their signal are dropped
 
 
-@dataclass(frozen=True)
-class GuidedEstimator(Estimator):
+class GuidedEstimator(NetworkEstimator):
     network: GuidedNetwork
-    spectra: Spectra
 
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
         canvas, inputs, window = _inputs(self, patch)

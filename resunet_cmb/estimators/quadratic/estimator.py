@@ -61,6 +61,10 @@ class QuadraticEstimator(Estimator):
         fields["alpha"] += taken.rotation * gaps.taper
         return Estimate(fields, 0, gaps.window, gaps.edge)
 
+    @property
+    def digest(self) -> str:
+        return f"quadratic {self.harden} {self.with_ee} {self.spectra.digest}"
+
     def rotation_noise(self, patch: Patch) -> float:
         return float(self._engine_for(holes(patch, self.spectra).closed).norm[0, 0, 1])
 
@@ -110,15 +114,19 @@ class FourierGradients:
         from_ee = couplings.ee_response(signal, e)[1] if self.with_ee else 0.0
         return couplings.eb_response(signal**2 * e, b), from_ee
 
-    def __call__(self, e: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
-        """The same estimators before normalisation, from the `rfft2` of E and B."""
+    def products(self, e: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From the `rfft2` of E and B: the modes of Im(S* r), Re(S* r) and Re(∇S* r); and S, ∇S."""
         shape = self.weights.grid.shape
         signal = fourier.irfft2(self._signal * e, shape)
         residual = fourier.irfft2(self._residual_b * b, shape)
         products = np.empty((4, *shape), np.float32)
         np.einsum("fsyx,syx->fyx", signal, residual, out=products[1:])
         products[0] = signal[0, 0] * residual[1] - signal[0, 1] * residual[0]
-        modes = fourier.rfft2(products)
+        return fourier.rfft2(products), signal
+
+    def __call__(self, e: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
+        """The same estimators before normalisation, from the `rfft2` of E and B."""
+        shape, (modes, signal) = self.weights.grid.shape, self.products(e, b)
         eb = np.array([2 * modes[0], (modes[2:] * self._to_kappa).sum(0), -modes[1]])
         if not self.with_ee:
             return eb, 0.0
