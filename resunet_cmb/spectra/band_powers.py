@@ -20,6 +20,7 @@ from resunet_cmb.spectra.responses import BandModel, hartlap_factor
 from resunet_cmb.spectra.sacc_file import SaccBands
 
 _AMPLITUDE_LMAX = 1000
+_MOST_SIGNAL = 0.95  # of a band's power. Chance can give few skies more.
 _FAILED = 1e-3  # the p-value below which a null test gets a note
 
 
@@ -157,6 +158,7 @@ def _debiased(
     model = fiducial * np.where(is_alpha, share, 1)
     cl = model + (power - expected.mean(0)) * per_power
     covariance = np.cov(expected * per_power, rowvar=False) * (1 + 1 / calibration.simulations)
+    covariance = _at_fitted_lensing(covariance, cl, calibration)
     require_possible(cl, covariance, bands, name)
     papers = fiducial * np.where(is_alpha, PAPER_ALPHA_AMPLITUDE / calibration.alpha_amplitude, 1)
     shown, windows = bands.is_shown, calibration.model.windows[fitted]
@@ -177,6 +179,16 @@ def _debiased(
         ),
         model=shown_model,
     )
+
+
+def _at_fitted_lensing(
+    covariance: np.ndarray, cl: np.ndarray, calibration: Calibration
+) -> np.ndarray:
+    """A band's σ is in proportion to its whole power, of which more lensing raises the signal."""
+    more = max(_lensing_amplitude(cl, covariance, calibration).value, 0) - 1
+    share = (calibration.signal / calibration.traced.estimate).clip(0, _MOST_SIGNAL)
+    factors = 1 + more * share * (calibration.bands.field == "kappa")
+    return covariance * np.outer(factors, factors)
 
 
 def _lensing_amplitude(

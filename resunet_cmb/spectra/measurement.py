@@ -73,7 +73,7 @@ class Measurement:
         piece = self.mosaic.piece(place)
         assert piece is not None
         within = True if self.tracers is None else piece.cut_scalar(self.tracers[0])[1]
-        footprint = replace(Footprint.of(piece, place, within), texture=self.mosaic.texture(piece))
+        footprint = replace(Footprint.of(piece, place, within), texture=self.mosaic.texture(place))
         return footprint if self.tracers is None or footprint.pixels >= FEWEST_SEEN else None
 
     def _resumed(self, file: CalibrationFile, asked: SpectraOptions) -> Progress:
@@ -94,8 +94,7 @@ class Measurement:
             )
         log.info("Going on with %s.", file.path)
         progress.footprints = tuple(
-            replace(one, texture=self.mosaic.texture(self.mosaic.piece(one.place)))
-            for one in progress.footprints
+            replace(one, texture=self.mosaic.texture(one.place)) for one in progress.footprints
         )
         return progress
 

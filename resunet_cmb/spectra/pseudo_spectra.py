@@ -22,7 +22,7 @@ from resunet_cmb.common.instrument import Curve
 from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.spectra.bands import Bands, Ranges, averaging
 from resunet_cmb.survey.pieces import Piece
-from resunet_cmb.survey.split_noise import Texture
+from resunet_cmb.survey.texture import Texture
 
 _HANDOVER = (60, 140)  # simulated α is drawn on the sphere below this, and on each piece above
 _SOFT_EDGE = 3.0  # pixels

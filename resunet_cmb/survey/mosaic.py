@@ -20,7 +20,8 @@ from resunet_cmb.survey.anisotropy import Anisotropy
 from resunet_cmb.survey.description import Description, describe, summary, surprise
 from resunet_cmb.survey.observation import Observation
 from resunet_cmb.survey.pieces import CHECKED_MAPS, Piece, cut_differences, lay_out
-from resunet_cmb.survey.split_noise import Texture, with_measured_noise, without_sky
+from resunet_cmb.survey.split_noise import with_measured_noise, without_sky
+from resunet_cmb.survey.texture import Texture
 
 FEWEST_SEEN = 400  # pixels: less than a square degree holds nothing to measure
 _WELL_SEEN = 0.3  # the share of a piece that makes it fit to stand for the map
@@ -92,12 +93,13 @@ class Mosaic:
             return self._makers
         return lay_out(self.observation.with_noise_times(noise / own))
 
-    def texture(self, piece: Piece | None) -> Texture | None:
-        """That of the splits' noise, on a piece that is described."""
-        if self.observation.differences is None or piece is None:
+    def texture(self, place: int) -> Texture | None:
+        """That of the splits' noise. Its draws follow any further factor that the map asked for."""
+        if self.observation.differences is None or (piece := self.piece(place)) is None:
             return None
-        differences = self._differences(piece)
-        return Texture(with_measured_noise(piece.patch, differences, depth_too=False), differences)
+        description, patch = self._described[place]
+        of_splits = patch.experiment.with_noise_times(1 / description.noise_factor)
+        return Texture(replace(patch, experiment=of_splits), self._differences(piece))
 
     @property
     def descriptions(self) -> list[Description]:

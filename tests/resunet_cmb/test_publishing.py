@@ -18,7 +18,8 @@ from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.spectra.bands import averaging
 from resunet_cmb.spectra.responses import hartlap_factor, likelihood_factor
 from resunet_cmb.spectra.windows import WINDOW_ELL, in_the_plane
-from resunet_cmb.survey.split_noise import Texture, with_measured_noise
+from resunet_cmb.survey.split_noise import with_measured_noise
+from resunet_cmb.survey.texture import Texture
 from tests.helpers import GRID
 
 PAPER = Spectra.of()
