@@ -94,7 +94,7 @@ def report(
     from pipelines.pictures import draw_spectra
 
     if cross:
-        cross.save(options.cross_spectrum)
+        cross.save(options.cross_spectrum, overwrite=options.overwrite)
     if powers is None:
         return
     print(f"Lensing amplitude: {powers.lensing_amplitude}")
@@ -103,7 +103,7 @@ def report(
     print(f"Goodness of fit: {powers.goodness}")
     print("Null tests:", ", ".join(f"{name} p = {p:.2g}" for name, p in powers.checks.items()))
     if options.spectra:
-        powers.save(options.spectra)
+        powers.save(options.spectra, overwrite=options.overwrite)
         draw_spectra(_page(options), powers, options.maps[0].name)
     if options.sacc:
         powers.to_sacc(options.sacc, overwrite=options.overwrite)

@@ -61,7 +61,9 @@ class BandTable:
         """The files of the band powers and of their covariance."""
         return [Path(path), Path(path).with_name(f"{Path(path).stem}_covariance.csv")]
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        for one in self.paths(path):
+            require_new(one, overwrite=overwrite)
         powers, covariance, *_ = self.paths(path)
         columns = ("field", "l_min", "l_max", "cl", "sigma")
         rows = list(zip(*(getattr(self, name).tolist() for name in columns), strict=True))
@@ -105,8 +107,8 @@ class BandPowers(BandTable):
         """The files of the band powers, their covariance, and the amplitudes and checks."""
         return [*super().paths(path), Path(path).with_name(f"{Path(path).stem}_amplitude.json")]
 
-    def save(self, path: PathLike) -> None:
-        super().save(path)
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        super().save(path, overwrite=overwrite)
         others = {
             name: getattr(self, name)._asdict()
             for name in ("a_cb", "lensing_amplitude", "goodness")

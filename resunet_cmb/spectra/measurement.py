@@ -21,6 +21,7 @@ from resunet_cmb.spectra.pseudo_spectra import Footprint, Products
 from resunet_cmb.spectra.tally import GivenNoise, Tally, fill
 from resunet_cmb.survey.companions import NoiseMaps
 from resunet_cmb.survey.mosaic import FEWEST_SEEN, Mosaic
+from resunet_cmb.survey.split_noise import require_like_noise
 
 _MOST_ROUNDS = 3
 _FAR_OVERALL, _FAR_IN_A_PIECE = 3.0, 4.0  # deviations of a gauge
@@ -105,7 +106,9 @@ class Measurement:
         of_maps = MapProducts(
             self.mosaic.observation, makers, self.estimator, self.tracers, self.mpi
         )
-        given = None if noise is None else GivenNoise(noise, makers)
+        given, central = None if noise is None else GivenNoise(noise, makers), self.mosaic.central
+        if noise is not None:
+            require_like_noise(central.patch, central.cut_other(noise.read(0)))
         keep = None if file is None else partial(file.write_if_due, progress)
         while True:
             calibration = self._calibration(progress, given, keep)
@@ -121,6 +124,12 @@ class Measurement:
                     file.write(progress)
             if progress.is_complete:
                 break
+        if progress.options.noise_maps and any(
+            f.drawn.experiment.excess for f in progress.footprints
+        ):
+            note(
+                "The map has more B than `noise_maps` explain. Added that as a Gaussian foreground."
+            )
         for name, products in maps.items():
             require_described(products.gauges[0], calibration, name)
         return Outcome(calibration, maps)

@@ -25,6 +25,7 @@ _LEVEL_ELL = 2000.0
 _LEAST_KEPT = 0.3  # of a mode's amplitude, below which a stated filter is not undone
 _DEPTH_BLUR = 8.0  # pixels of the map's own
 _UNEVEN = 0.12  # the deviation of the log variance that is worth weighting by
+_UNLIKE = 4.0  # in amplitude
 _SKY_ELL = (300, 2000)  # where a gain shows best
 
 
@@ -46,6 +47,21 @@ def with_measured_noise(patch: Patch, differences: np.ndarray, *, depth_too: boo
         return measured
     uneven = levelled_patch(patch.experiment, depth, patch.grid.pixel, patch.periodic)
     return _with_spectrum(uneven, differences)
+
+
+def require_like_noise(patch: Patch, qu: np.ndarray) -> None:
+    """Stop if a simulated noise map, [y, x, 2], is as far from the patch's as a wrong unit is."""
+    grid, taper = patch.grid, pure_modes(patch).taper
+    if not patch.experiment.noise or not taper.any():
+        return
+    top = min(grid.nyquist, patch.experiment.lmax)
+    small = (grid.ell > top / 2) & (patch.experiment.kept_of_noise(grid) > _LEAST_KEPT)
+    ratio = mode_power(whitened(patch, np.moveaxis(qu[None], -1, 1)), taper)[:, small].mean() ** 0.5
+    if not 1 / _UNLIKE < ratio < _UNLIKE:
+        raise ValueError(
+            f"On small scales `noise_maps` have {ratio:.2g} times the map's noise. Check their "
+            "unit: if they state none, it is the map's."
+        )
 
 
 def _with_spectrum(patch: Patch, differences: np.ndarray) -> Patch:

@@ -19,7 +19,6 @@ from resunet_cmb.estimators.pure_modes import pure_modes
 from resunet_cmb.survey.split_noise import colour, mode_power, whitened
 
 _FINE_BLUR = 1.2  # of P, in the piece's modes
-_FAINTEST = 0.1  # amplitude in P that is divided out
 _HOP = 32  # pixels between cells, each twice as wide
 _CELL_BLUR, _MODE_BLUR = 0.4, 0.7  # of m, in cells and in their modes
 _SINE = np.sin(np.pi * (np.arange(2 * _HOP, dtype=np.float32) + 0.5) / (2 * _HOP))
@@ -74,8 +73,8 @@ def _modulation(maps: np.ndarray, taper: np.ndarray) -> tuple[np.ndarray, ...]:
     """m as [row, column, (EE, EB, BB), y, x], and its mean and variance over the cells."""
     covered = np.sum(_in_cells(taper[None]) ** 2, axis=(2, 3, 4))
     products = np.zeros((*covered.shape, 3, *_WINDOW.shape), np.float32)
-    for flat in filter_maps(maps, 1 / _amplitudes(maps, taper).clip(_FAINTEST)):
-        e, b = np.moveaxis(fourier.fft2(_in_cells(flat)), 2, 0)
+    for pair in maps:
+        e, b = np.moveaxis(fourier.fft2(_in_cells(pair)), 2, 0)
         products += np.stack([e * e.conj(), e * b.conj(), b * b.conj()], axis=2).real
     products = ndimage.gaussian_filter(products, _MODE_BLUR, mode="wrap", axes=(3, 4))
     mean = products.sum((0, 1)) / covered.sum()

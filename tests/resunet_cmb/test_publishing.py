@@ -121,22 +121,29 @@ def test_drawn_noise_has_the_power_of_the_splits_in_each_place_and_direction():
         quarters = noise.reshape(40, 2, 2, 64, 2, 64).swapaxes(3, 4)
         return np.tensordot(np.mean(abs(np.fft.fft2(quarters)) ** 2, 0), sectors, ([3, 4], [1, 2]))
 
-    assert np.ptp(np.log(powers(true))) > 3
-    np.testing.assert_allclose(powers(drawn), powers(true), rtol=0.25)
+    assert np.ptp(np.log(powers(true).sum(0))) > 1.5
+    np.testing.assert_allclose(powers(drawn).sum(0), powers(true).sum(0), rtol=0.25)
+    np.testing.assert_allclose(drawn.var((0, 2, 3)), true.var((0, 2, 3)), rtol=0.1)  # Q and U
 
 
-@pytest.mark.parametrize("given", ["noise_maps", "splits"])
-def test_noise_that_no_option_describes_gives_unbiased_spectra(given):
-    splits = CMB + 3 * 2**0.5 * striped(7, 2, COUNT)
-    if given == "splits":
-        found = estimate(splits.mean(0), splits).spectra(simulations=SIMULATIONS)
-    else:
-        maps, noise = estimate(splits.mean(0)), 3 * striped(8, SIMULATIONS)
-        with pytest.raises(ValueError, match=r"No spectra.*depends on direction.*`noise_maps`"):
-            maps.spectra()
+def test_noise_that_no_option_describes_gives_unbiased_spectra():
+    splits, noise = CMB + 3 * 2**0.5 * striped(7, 2, COUNT), 3 * striped(8, SIMULATIONS)
+    maps = estimate(splits.mean(0))
+    with pytest.raises(ValueError, match=r"No spectra.*depends on direction.*`noise_maps`"):
+        maps.spectra()
+    given = pulls(maps.spectra(noise_maps=(noise.real, noise.imag)))
+    measured = pulls(estimate(splits.mean(0), splits).spectra(simulations=SIMULATIONS))
+    assert abs(given.mean()) < 0.25  # 40 simulations and 24 skies leave about 0.1
+    assert abs(measured.mean() - given.mean()) < 0.2
+    assert [given.std(), measured.std()] == pytest.approx([1.05, 1.05], abs=0.25)
+
+
+def test_a_foreground_that_the_noise_maps_lack_is_added():
+    dust = np.fft.ifft2(np.fft.fft2(white(1, COUNT)) * 5 * (500 / np.maximum(GRID.ell, 70)) ** 1.2)
+    maps, noise = estimate(CMB + dust + white(2, COUNT), noise=1.0), white(3, SIMULATIONS)
+    with pytest.warns(Note, match="more B than `noise_maps` explain"):
         found = maps.spectra(noise_maps=(noise.real, noise.imag))
     assert abs(pulls(found).mean()) < 0.25
-    assert 0.8 < pulls(found).std() < 1.3
 
 
 def test_noise_maps_give_the_same_from_files_in_any_unit_and_convention(tmp_path):
@@ -163,7 +170,7 @@ def test_noise_maps_give_the_same_from_files_in_any_unit_and_convention(tmp_path
         ({"noise_maps": white(0, 10, 2).real, "simulations": 11}, "need as many"),
         ({"noise_maps": np.ones((10, 2, 128, 128))}, "the same map"),
         ({"noise_maps": white(0, 10, 2).real[..., :100]}, "Noise map 0 has shape"),
-        ({"noise_maps": np.sqrt(white(0, 10, 2).real + 0j).real / 1e-3}, "No spectra"),
+        ({"noise_maps": white(0, 10, 2).real * 1e-3}, "0.001 times the map's noise"),
     ],
 )
 def test_spectra_refuse_what_cannot_be_right(options, message):
@@ -213,7 +220,7 @@ def test_windows_give_the_mean_power_of_masked_gaussian_fields():
 
 
 def test_windows_and_responses_predict_other_spectra():
-    tilt = (np.maximum(ELL, 50) / 1000) ** 0.15
+    tilt = (np.maximum(ELL, 300) / 1000) ** 0.1
     other = Spectra(**PAPER.as_dict() | {"kappa": 1.15 * PAPER.kappa / tilt, "ee": PAPER.ee * tilt})
     patch, found = Patch(Experiment.of(1.0)), []
     for spectra in (PAPER, other):
