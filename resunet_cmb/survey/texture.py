@@ -29,7 +29,8 @@ class Texture:
     def __init__(self, patch: Patch, differences: np.ndarray) -> None:
         """`differences` are as in `split_noise`, and `patch` has their spectrum and depth."""
         grid, taper = patch.grid, pure_modes(patch).taper
-        maps = np.stack(qu_to_eb(*whitened(patch, differences).swapaxes(0, 1), grid), axis=1)
+        q, u = whitened(patch, differences).swapaxes(0, 1)
+        maps = np.stack(qu_to_eb(q, u, grid), axis=1)
         self._amplitudes = _amplitudes(maps, taper).astype(np.float16)
         modulation, mean, variance = _modulation(maps, taper)
         # What chance put into m would be a false mean field. White noise shows how much that is.
