@@ -221,8 +221,11 @@ def test_a_table_follows_the_axes_of_a_mirrored_image(pixel):
     maps = resunet_cmb.quadratic_estimate(image, noise_2d=mirrored, **options)
     assert maps.descriptions[0].noise_factor == 1
     for wrong in ({"noise_2d": striped_noise(GRID)}, {}):
-        with pytest.raises(ValueError, match=r"depends on direction.*B power.*`noise_2d`"):
-            resunet_cmb.quadratic_estimate(image, **wrong, **options)
+        cause = r"depends on direction.*B power.*`noise_2d`"
+        with pytest.warns(Note, match=cause):
+            maps = resunet_cmb.quadratic_estimate(image, **wrong, **options)
+        with pytest.raises(ValueError, match=f"No spectra.*{cause}"):
+            maps.spectra()
 
 
 @pytest.mark.parametrize(
