@@ -24,6 +24,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--count", type=positive_int, default=1000, help="skies for A_ℓ and N_ℓ (default 1000)")
     add("--test-count", type=positive_int, help="skies for each other test (default: a quarter)")
     add("--periodic", action="store_true", help="patches that wrap around, as the paper's do")
+    add(
+        "--temperature", action="store_true", help="add T up to ℓ = 3000, here and in the forecasts"
+    )
     add("--no-tests", action="store_true", help="skip the null and fixed-field tests")
     command.add_seed(parser)
     return parser
@@ -39,7 +42,9 @@ def main(options: argparse.Namespace) -> None:
     names = (*reports.NOISE_OUTPUTS, *reports.TEST_OUTPUTS)
     chosen = command.picked(options, "model", "data", "periodic", "count", "test_count", "seed")
     with claim(*(folder / name for name in names), overwrite=options.overwrite):
-        study = open_study(Experiment.of(options.noise, options.beam), **chosen)
+        study = open_study(
+            Experiment.of(options.noise, options.beam), **chosen, temperature=options.temperature
+        )
         written = reports.report_noise(study, folder)
         if "alpha" in study.distortions and not options.no_tests:
             written += reports.report_tests(study, folder)

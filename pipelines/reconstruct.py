@@ -4,6 +4,7 @@ Examples:
   python -m pipelines.reconstruct data/example_patch.fits --noise 1.0 --out fields.fits
   python -m pipelines.reconstruct q.fits u.fits --noise 8 --beam 1.4 --mask mask.fits \\
       --ivar ivar.fits --lmin 200 --out fields.fits --spectra spectra.csv
+  python -m pipelines.reconstruct iqu.fits --noise 35 --beam 7 --temperature --mask mask.fits
   python -m pipelines.reconstruct coadd.fits --beam 1.4 --splits s1.fits s2.fits \\
       --spectra spectra.csv --sacc bands.fits --calibration calibration.h5
 """
@@ -22,12 +23,12 @@ if TYPE_CHECKING:
 
 _INPUT_FILES = (
     *("model", "mask", "ivar", "beam"),
-    *("noise_spectrum", "noise_2d", "transfer", "transfer_2d"),
+    *("noise_spectrum", "noise_2d", "transfer", "transfer_2d", "mask_t", "ivar_t"),
 )
 _PASSED_ON = (
     *_INPUT_FILES,
     *("noise", "pixel_window", "lmin", "lmax", "pixel", "periodic", "unit", "convention", "nest"),
-    *("columns", "mask_column", "ivar_column", "stripes", "splits", "mpi"),
+    *("columns", "mask_column", "ivar_column", "stripes", "splits", "mpi", "lmax_t", "noise_t"),
 )
 
 
@@ -69,6 +70,19 @@ def make_parser() -> argparse.ArgumentParser:
     add("--lmax", type=positive_float, help="use no shorter modes")
     add("--pixel", type=positive_float, help="side in arcmin, for an image with no coordinates")
     add("--periodic", action="store_true", help="the map wraps around, as simulations may")
+    add = parser.add_argument_group("temperature").add_argument
+    add(
+        "--temperature",
+        type=Path,
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="also use the map's I, or that of this file",
+    )
+    add("--lmax-t", type=positive_float, help="use no shorter modes of it (default 3000)")
+    add("--noise-t", type=float, help="its noise in µK-arcmin; default: --noise, or as it shows")
+    add("--mask-t", type=Path, metavar="FILE", help="1 where it may be used")
+    add("--ivar-t", type=Path, metavar="FILE", help="default: the pattern of --ivar")
     add = parser.add_argument_group("the quadratic estimators").add_argument
     add("--quadratic", action="store_true", help="use them in place of the network")
     add("--with-ee", action="store_true", help="add the EE estimator to κ")
@@ -79,10 +93,18 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _temperature(options: argparse.Namespace) -> Path | None:
+    if options.temperature is not True:
+        return options.temperature
+    if len(options.maps) > 1:
+        raise ValueError("Q and U come in two files, so name that of T: --temperature FILE.")
+    return options.maps[0]
+
+
 def _estimate(options: argparse.Namespace) -> "Reconstruction":
     from resunet_cmb.reconstruction import quadratic_estimate, reconstruct
 
-    described = picked(options, *_PASSED_ON)
+    described = picked(options, *_PASSED_ON) | {"t": _temperature(options)}
     if not options.quadratic:
         if options.with_ee or options.no_harden or options.cosmology:
             raise ValueError("--with-ee, --no-harden and --cosmology are for --quadratic.")
@@ -105,6 +127,7 @@ def main(options: argparse.Namespace) -> None:
     picture = command.picture_beside(out)
     outputs = [out, picture, *spectra_options.outputs(options)]
     inputs = [*options.maps, *(options.splits or ()), *picked(options, *_INPUT_FILES).values()]
+    inputs += filter(None, [_temperature(options)])
     with claim(
         *outputs, overwrite=options.overwrite, inputs=inputs + spectra_options.inputs(options)
     ):

@@ -7,8 +7,7 @@ from pipelines.pictures import draw_fill_scores, draw_residuals
 from resunet_cmb.common.outputs import write_csv, write_json
 from resunet_cmb.common.plotting import literal, picture
 from resunet_cmb.evaluation import curves
-from resunet_cmb.evaluation.scored_skies import SYMBOLS, band_rows, noise_rows
-from resunet_cmb.evaluation.scoring import BANDS
+from resunet_cmb.evaluation.scored_skies import SYMBOLS, band_rows, bands_on, noise_rows
 from resunet_cmb.evaluation.study import AMPLITUDES, CURVE_EDGES, Study
 from skyreconnet.training.scores import BEST, FillScores
 
@@ -96,13 +95,14 @@ def report_tests(study: Study, folder: Path) -> list[Path]:
     """The null test, and the test with fixed fields."""
     null_table, fixed_table, plot = paths = [folder / name for name in TEST_OUTPUTS]
     null, rotated = study.null.unbiased, study.network.unbiased
+    edges = bands_on(study.patch.grid)
     columns = {
-        "null_power": null.power("kappa", BANDS),
-        "rotated_power": rotated.power("alpha", BANDS),
-        "signal": rotated.signal("alpha", BANDS),
-        **{f"correlation_with_{name}": null.correlation(name, BANDS) for name in ("kappa", "tau")},
+        "null_power": null.power("kappa", edges),
+        "rotated_power": rotated.power("alpha", edges),
+        "signal": rotated.signal("alpha", edges),
+        **{f"correlation_with_{name}": null.correlation(name, edges) for name in ("kappa", "tau")},
     }
-    rows = band_rows("alpha", columns)
+    rows = band_rows("alpha", columns, edges)
     write_csv(null_table, rows)
     print(f"\nNull test, {study.test_count} skies with α = 0")
     print(f"{'L':>12}   power / noise   correlation with κ, τ")

@@ -14,7 +14,7 @@ from typing import Any
 from pipelines import command, sky_options
 from pipelines.command import positive_float, positive_int
 
-FLAT_OPTIONS = ("beam", "shape", "pixel", "periodic", "null_fraction", "engine")
+FLAT_OPTIONS = ("beam", "shape", "pixel", "periodic", "null_fraction", "engine", "temperature")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -39,6 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--pixel", type=positive_float, help="side in arcmin (default 2.34375)")
     add("--periodic", action="store_true", default=None, help="patches wrap around, as the paper's")
     add("--null-fraction", type=float, help="the share of skies with α = 0 (the paper's is 0.2)")
+    add("--temperature", action="store_true", default=None, help="store T beside Q and U")
     add("--engine", choices=["fft", "orphics"], help="default: fft")
     sky_options.add_spectra(parser)
     return parser

@@ -57,8 +57,9 @@ def make_parser() -> argparse.ArgumentParser:
         type=positive_float,
         nargs=2,
         metavar=("LOW", "HIGH"),
-        help="make one guided model for all these noise levels, and beams up to 5′",
+        help="make one guided model for all these noise levels",
     )
+    add("--widest-beam", type=positive_float, help="that such a model covers (default 5′)")
     add(
         "--outputs",
         type=int,
@@ -95,6 +96,7 @@ def main(options: argparse.Namespace) -> None:
         plan = make_plan(
             **command.picked(options, *names, "minutes", "test_skies", "seed"),
             **command.picked(options, "recipe", "crop", "refine", "teacher", "r2_weight"),
+            widest_beam=options.widest_beam,
             noise_range=options.noise_range and tuple(options.noise_range),
             spectra=sky_options.given_spectra(options),
             devices=devices,

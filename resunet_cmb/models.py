@@ -6,10 +6,12 @@ from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from resunet_cmb.common.geometry import PAPER_PIXEL
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.learning.archive import load_archive
 from resunet_cmb.common.learning.recipe import QUICK
 from resunet_cmb.common.outputs import PathLike, require_file
+from resunet_cmb.common.resolution import PAPER_ONLY
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.estimators.record import ModelRecord
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 SHIPPED = Path(__file__).resolve().with_name("trained")
 _COVERED = {
-    "guided": "they are for no noise and no beam, and for 0.2 to 30 µK-arcmin with beams up to 5′",
+    "guided": "they are for no noise and no beam, and 0.2 to 100 µK-arcmin with beams up to 40′",
     "paper": "the paper's are for no noise and no beam, and for 1 µK-arcmin with a 1.4′ beam",
 }
 
@@ -84,9 +86,9 @@ def shipped_model(noise: float, beam: float | None = None, *, preset: str = "gui
     return Path(str(_shipped(Experiment.of(noise, beam), preset).source))
 
 
-def _shipped(experiment: Experiment, preset: str = "guided") -> Trained:
+def _shipped(experiment: Experiment, preset: str = "guided", pixel: float = PAPER_PIXEL) -> Trained:
     for trained in all_shipped(preset):
-        if trained.record.covers(experiment):
+        if trained.record.covers(experiment) and pixel <= trained.record.pixel_range[1]:
             return trained
     raise ValueError(
         f"No shipped model covers {experiment}: {_COVERED[preset]}. Train one with python -m "
@@ -94,9 +96,17 @@ def _shipped(experiment: Experiment, preset: str = "guided") -> Trained:
     )
 
 
-def choose_model(model: "PathLike | keras.Model | None", experiment: Experiment) -> Trained:
+def shipped_pixels(experiment: Experiment) -> tuple[float, float]:
+    """The range of working pixels on which a shipped model takes this experiment."""
+    records = (one.record for one in all_shipped("guided") if one.record.covers(experiment))
+    return max((record.pixel_range for record in records), default=PAPER_ONLY)
+
+
+def choose_model(
+    model: "PathLike | keras.Model | None", experiment: Experiment, pixel: float = PAPER_PIXEL
+) -> Trained:
     """Return the user's model, or else a shipped one, if it is for this experiment."""
-    trained = _shipped(experiment) if model is None else open_model(model)
+    trained = _shipped(experiment, pixel=pixel) if model is None else open_model(model)
     trained.record.require_covers(experiment)
     return trained
 
@@ -119,10 +129,10 @@ def _open_file(path: Path, changed: int) -> Trained:
 
 @cache
 def all_shipped(preset: str) -> list[Trained]:
-    """The noisiest first: where two cover an experiment, that one has fewer stages."""
+    """Those for narrow beams first, and among each kind the noisiest, which has fewer stages."""
     if preset not in _COVERED:
         raise ValueError(f'`preset` must be "guided" or "paper", not {preset!r}.')
     models = [
         one for one in map(open_model, SHIPPED.glob("*.keras")) if one.record.preset == preset
     ]
-    return sorted(models, key=lambda trained: trained.record.noise_range, reverse=True)
+    return sorted(models, key=lambda one: (one.record.pixel_range, -one.record.noise_range[0]))

@@ -20,7 +20,8 @@ from resunet_cmb.common.theory import Cosmology
 from resunet_cmb.estimators.gains import OutputGains
 from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.estimators.quadratic.estimator import QuadraticEstimator
-from resunet_cmb.models import Trained, choose_model, open_model
+from resunet_cmb.estimators.temperature.estimator import WithTemperature
+from resunet_cmb.models import Trained, choose_model, open_model, shipped_pixels
 from resunet_cmb.spectra.band_powers import band_powers
 from resunet_cmb.spectra.cross import cross_spectra
 from resunet_cmb.spectra.measurement import Measurement
@@ -30,6 +31,7 @@ from resunet_cmb.survey.description import Description
 from resunet_cmb.survey.mosaic import Mosaic
 from resunet_cmb.survey.observation import Observation, observe, observed_sky
 from resunet_cmb.survey.pieces import Whole
+from resunet_cmb.survey.temperature_map import with_temperature
 
 if TYPE_CHECKING:
     import keras
@@ -173,6 +175,8 @@ class Reconstruction:
         if math.isfinite(self.rotation_error):
             cards["ROTATION"] = (self.rotation, "[rad] uniform angle, included in alpha")
             cards["ROTERROR"] = (self.rotation_error, "[rad]")
+        if of_t := self._job.mosaic.observation.temperature:
+            cards["LMAX_T"] = (of_t.lmax, "temperature was used up to this l")
         if self.b_transfer:
             pairs = zip(self.b_transfer.ell, self.b_transfer.values, strict=True)
             for number, (ell, value) in enumerate(pairs, 1):
@@ -201,7 +205,8 @@ class _Job:
 
     def run(self) -> Reconstruction:
         record = self.trained.record if self.trained else None
-        gains = OutputGains(self.estimator, record, self.unbiased)
+        tiles = len(self.mosaic), tuple(self.mosaic.patches)
+        gains = OutputGains(self.estimator, record, self.unbiased, *tiles)
         blended = Blender(self.mosaic, self.estimator, gains, self.mpi).blend()
         observation = self.mosaic.observation
         as_given = partial(observation.sky.as_given, signed=False)
@@ -245,6 +250,11 @@ def reconstruct(
     lmin: float | None = None,
     lmax: float | None = None,
     splits: Any = None,
+    t: Any = None,
+    lmax_t: float | None = None,
+    noise_t: float | None = None,
+    mask_t: Any = None,
+    ivar_t: Any = None,
     mpi: bool = False,
 ) -> Reconstruction:
     """Return the least-error estimates of α, κ, τ and E, and B with the distortions undone.
@@ -282,6 +292,13 @@ def reconstruct(
         splits: Maps of the same sky with independent noise, whose coadd is the map: their files,
             or (q_splits, u_splits), each [k, ...]. Their differences give the noise, with its
             dependence on place and direction, and null tests.
+        t: Temperature on the same pixels, or a file or stack whose I it is. It improves κ and α,
+            and is used only if it is given. It has the beam and the filters of Q and U.
+        lmax_t: Use no shorter modes of it. The default is 3000.
+        noise_t: Its white noise in µK-arcmin. The default is `noise`, unless the map shows more or
+            less.
+        mask_t: 1 where it may be used, within `mask`.
+        ivar_t: Its inverse variance. The default is the pattern of `ivar`.
         mpi: Spread the tiles and the calibrations over the ranks of `mpi4py.futures`.
     """
     observation = _observe(locals())
@@ -291,9 +308,12 @@ def reconstruct(
     ).record
     if observation.noise_is_stated and observation.ivar is None and splits is None:
         record.require_covers(observation.nominal)
-    mosaic = Mosaic(replace(observation, working_pixel=record.grid.pixel), record.spectra)
+    if observation.temperature:
+        record.require_takes_temperature()
+    pixels = shipped_pixels(observation.nominal) if model is None else record.pixel_range
+    mosaic = Mosaic(replace(observation, pixel_range=pixels), record.spectra)
     observation = mosaic.observation
-    trained = choose_model(model, observation.nominal)
+    trained = choose_model(model, observation.nominal, mosaic.central.patch.grid.pixel)
     if record.architecture.tapers:
         patch = mosaic.central.patch
         plain = observation.experiment == observation.nominal and not observation.pixel_window
@@ -305,7 +325,7 @@ def reconstruct(
                 "The paper's network takes only whole 128 × 128 patches of 2.34375′ pixels, with "
                 "even white noise. For other maps leave out the model, or use a guided one."
             )
-    return _Job(mosaic, trained.estimator, trained, mpi).report()
+    return _Job(mosaic, _for(observation, trained.estimator), trained, mpi).report()
 
 
 def quadratic_estimate(
@@ -337,11 +357,17 @@ def quadratic_estimate(
     lmin: float | None = None,
     lmax: float | None = None,
     splits: Any = None,
+    t: Any = None,
+    lmax_t: float | None = None,
+    noise_t: float | None = None,
+    mask_t: Any = None,
+    ivar_t: Any = None,
     mpi: bool = False,
 ) -> Reconstruction:
     """Return the normalised EB estimates of α, κ and τ. The other arguments are `reconstruct`'s.
 
-    They hold modes up to L = 3000, or 0.7 of the map's own limit.
+    They hold modes up to L = 3000, or 0.7 of the map's own limit. With `t`, α and κ also have the
+    TT, TE and TB estimators.
 
     Args:
         engine: "fft", or "symlens", the paper's, which gives the same maps more slowly.
@@ -351,14 +377,23 @@ def quadratic_estimate(
     """
     observation = _observe(locals())
     estimator = QuadraticEstimator(chosen_spectra(cosmology), engine, harden, with_ee)
-    return _Job(Mosaic(observation, estimator.spectra), estimator, mpi=mpi).report()
+    return _Job(
+        Mosaic(observation, estimator.spectra), _for(observation, estimator), mpi=mpi
+    ).report()
 
 
 _OF_THE_MAP = list(inspect.signature(observed_sky).parameters)
 _OF_THE_INSTRUMENT = list(inspect.signature(observe).parameters)[2:]
+_OF_TEMPERATURE = list(inspect.signature(with_temperature).parameters)[1:]
 
 
 def _observe(arguments: dict[str, Any]) -> Observation:
     """Hand the arguments that both functions share to those that read them."""
     read = observed_sky(**{name: arguments[name] for name in _OF_THE_MAP})
-    return observe(*read, **{name: arguments[name] for name in _OF_THE_INSTRUMENT})
+    observation = observe(*read, **{name: arguments[name] for name in _OF_THE_INSTRUMENT})
+    return with_temperature(observation, **{name: arguments[name] for name in _OF_TEMPERATURE})
+
+
+def _for(observation: Observation, estimator: Estimator) -> Estimator:
+    of_t = observation.temperature
+    return WithTemperature(estimator, of_t.lmax) if of_t else estimator

@@ -1,12 +1,13 @@
 """`simulate`, and datasets of flat skies."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from resunet_cmb.common.flat_skies import Simulator, Sky, Stream, shared_simulator
+from resunet_cmb.common.flat_skies import AnySky, Simulator, Stream, shared_simulator
 from resunet_cmb.common.geometry import PAPER_PIXEL, Flat
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.io.curves import CurveSource, chosen_spectra
@@ -15,7 +16,7 @@ from resunet_cmb.common.outputs import PathLike
 from resunet_cmb.common.theory import Cosmology
 
 PAPER_NULL_FRACTION = 0.2
-UNITS = {"q": "uK", "u": "uK", "alpha": "rad", "kappa": "", "tau": "", "e": "uK"}
+UNITS = {"q": "uK", "u": "uK", "alpha": "rad", "kappa": "", "tau": "", "e": "uK", "t": "uK"}
 _MOST_PIXELS = 2**30  # in one call: 26 GB of maps
 _LONGEST_SIDE = 8192
 
@@ -37,7 +38,8 @@ def simulate(
     alpha_spectrum: CurveSource | None = None,
     tau_spectrum: CurveSource | None = None,
     cosmology: Cosmology | Mapping[str, float] | PathLike | None = None,
-) -> Sky:
+    temperature: bool = False,
+) -> AnySky:
     """Return observed Q and U, beam * [exp(-τ + 2iα) P](x + ∇φ) + noise, with their truth.
 
     Args:
@@ -55,6 +57,7 @@ def simulate(
         alpha_amplitude: ℓ² C^αα / 2π in deg². The paper's is 0.014.
         alpha_spectrum, tau_spectrum: Tables of ℓ and C_ℓ.
         cosmology: Parameters by CAMB's names, or CAMB's or CLASS's file of unlensed spectra.
+        temperature: Adds `.t`, beam * [exp(-τ) T](x + ∇φ) + noise. The other maps stay the same.
     """
     if count is not None and (not isinstance(count, int | np.integer) or count < 1):
         raise ValueError(f"count must be a whole number, 1 or more, not {count!r}.")
@@ -72,6 +75,7 @@ def simulate(
         alpha_spectrum=alpha_spectrum,
         tau_spectrum=tau_spectrum,
         cosmology=cosmology,
+        temperature=temperature,
     )
     if (count or 1) * np.prod(simulator.grid.shape) > _MOST_PIXELS:
         raise ValueError(
@@ -79,7 +83,7 @@ def simulate(
             "with python -m pipelines.simulate."
         )
     skies = simulator.skies(seed, range(count or 1))
-    return skies if count else Sky(*(maps[0] for maps in skies))
+    return skies if count else simulator.kind(*(maps[0] for maps in skies))
 
 
 def make_simulator(
@@ -97,12 +101,15 @@ def make_simulator(
     alpha_spectrum: CurveSource | None = None,
     tau_spectrum: CurveSource | None = None,
     cosmology: Cosmology | Mapping[str, float] | PathLike | None = None,
+    temperature: bool = False,
 ) -> Simulator:
+    experiment = Experiment.of(noise, beam)
     return shared_simulator(
-        Experiment.of(noise, beam),
+        experiment,
         chosen_spectra(cosmology, alpha_amplitude, alpha_spectrum, tau_spectrum),
         _grid(shape, pixel),
         periodic,
+        replace(experiment, is_scalar=True) if temperature else None,
         null_fraction=null_fraction,
         rotation=rotation,
         fixed_fields=fixed_fields,
@@ -131,8 +138,10 @@ def dataset_recipe(
         "engine": simulator.engine,
         "spectra": simulator.spectra.as_dict(),
     }
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(Sky._fields, simulator.grid.shape)
-    header = Header("flat", count, shapes, UNITS, seed, settings=settings)
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(simulator.kind._fields, simulator.grid.shape)
+    header = Header(
+        "flat", count, shapes, {name: UNITS[name] for name in shapes}, seed, settings=settings
+    )
     return header, partial(_example, simulator, seed, stream)
 
 

@@ -12,8 +12,9 @@ from scipy import fft
 
 from resunet_cmb.common.geometry import Flat, eb_to_qu, filter_maps
 from resunet_cmb.common.instrument import Experiment, gaussian_beam
-from resunet_cmb.common.operators import lens, rotate_and_screen, smooth, without_shift
+from resunet_cmb.common.operators import lens, rotate_and_screen, screen, smooth, without_shift
 from resunet_cmb.common.orphics_engine import OrphicsEngine
+from resunet_cmb.common.resolution import is_complete, lensing_beyond_grid
 from resunet_cmb.common.theory import Spectra
 
 DISTORTIONS = ("alpha", "kappa", "tau")
@@ -46,6 +47,7 @@ class Stream(IntEnum):
     PROBES = 10
     MIXTURES = 11
     SPLIT_NOISE = 12
+    LONG_LENSING = 13
 
 
 def sky_rng(seed: int, stream: Stream, index: int) -> np.random.Generator:
@@ -70,6 +72,30 @@ class Sky(NamedTuple):
         """Q and U as a network takes them, [..., y, x, 2]."""
         return np.stack([self.q, self.u], axis=-1)
 
+    observed = qu
+
+
+class SkyWithTemperature(NamedTuple):
+    """A `Sky`, and its observed T in µK."""
+
+    q: np.ndarray
+    u: np.ndarray
+    alpha: np.ndarray
+    kappa: np.ndarray
+    tau: np.ndarray
+    e: np.ndarray
+    t: np.ndarray
+
+    qu = Sky.qu
+
+    @property
+    def observed(self) -> np.ndarray:
+        """Q, U and T as an estimator takes them, [..., y, x, 3]."""
+        return np.stack([self.q, self.u, self.t], axis=-1)
+
+
+AnySky = Sky | SkyWithTemperature
+
 
 @dataclass(frozen=True)
 class Simulator:
@@ -79,6 +105,7 @@ class Simulator:
     spectra: Spectra = field(default_factory=Spectra.of)
     grid: Flat = field(default_factory=Flat)
     periodic: bool = False
+    temperature: Experiment | None = None  # that observes T, if any does
     null_fraction: float = 0.0  # the chance that a sky's null_fields are zero
     null_fields: tuple[str, ...] = ("alpha",)
     rotation: float = 0.0  # a uniform α in radians
@@ -89,6 +116,8 @@ class Simulator:
     def __post_init__(self) -> None:
         if self.engine not in ENGINES:
             raise ValueError(f"engine must be 'fft' or 'orphics', not {self.engine!r}.")
+        if self.temperature and self.engine != "fft":
+            raise ValueError('`temperature` needs `engine="fft"`.')
         if not 0 <= self.null_fraction <= 1:
             raise ValueError(f"null_fraction must lie between 0 and 1, not {self.null_fraction}.")
         if not math.isfinite(self.rotation + self.rotation_scatter):
@@ -102,13 +131,17 @@ class Simulator:
         ny, nx = (fft.next_fast_len(math.ceil(BOX_WIDTH * n), real=True) for n in self.grid.shape)
         return Flat((ny, nx), self.grid.pixel)
 
-    def skies(self, seed: int, indices: Iterable[int], **options: Any) -> Sky:
+    @property
+    def kind(self) -> type[AnySky]:
+        return SkyWithTemperature if self.temperature else Sky
+
+    def skies(self, seed: int, indices: Iterable[int], **options: Any) -> AnySky:
         """Return the skies with these numbers, along a leading axis."""
         indices = list(indices)
-        maps = np.empty((len(Sky._fields), len(indices), *self.grid.shape), np.float32)
+        maps = np.empty((len(self.kind._fields), len(indices), *self.grid.shape), np.float32)
         for row, index in enumerate(indices):
             maps[:, row] = self.sky(seed, index, **options)
-        return Sky(*maps)
+        return self.kind(*maps)
 
     def sky(
         self,
@@ -119,14 +152,17 @@ class Simulator:
         scale: Mapping[str, float | np.ndarray] | None = None,
         primordial_b: np.ndarray | None = None,
         noise_scale: np.ndarray | float = 1.0,
-    ) -> Sky:
+        t_noise_scale: np.ndarray | float = 1.0,
+        deflection: np.ndarray | None = None,
+    ) -> AnySky:
         """Return one sky.
 
         Args:
-            scale: Factors on α, κ, τ or E, or on each of their modes of `rfft2` on `box`. All else
-                is unchanged, which makes paired skies.
+            scale: Factors on α, κ, τ, E or T, or on each of their modes of `rfft2` on `box`. All
+                else is unchanged, which makes paired skies.
             primordial_b: A B map on `box`, to add before the distortions.
-            noise_scale: A factor on the noise in each pixel.
+            noise_scale, t_noise_scale: A factor on the noise in each pixel of Q and U, and of T.
+            deflection: More of it, [(y, x), y, x] in pixels on the patch, that `kappa` leaves out.
         """
         rng = sky_rng(seed, stream, index)
         is_null = rng.random() < self.null_fraction
@@ -136,17 +172,41 @@ class Simulator:
             modes[:3] = self._draw_modes(sky_rng(self.fixed_fields, Stream.FIXED_FIELDS, 0))[:3]
         modes[0, 0, 0] = rotation * math.prod(self.box.shape)
         factors = dict(scale or {}) | (dict.fromkeys(self.null_fields, 0.0) if is_null else {})
-        for name, factor in factors.items():
-            modes[FIELDS.index(name)] *= factor
+        own_rng = rng.spawn(1)[0] if self.temperature else rng  # so that T changes nothing else
+        t_modes = self._draw_t(modes[3], own_rng) * factors.get("t", 1) if self.temperature else 0
+        for name in factors.keys() - {"t"}:
+            modes[FIELDS.index(name)] *= factors[name]
         truth = fft.irfft2(modes, self.box.shape)
-        observed = self._engine.observe(modes, truth, primordial_b)
+        more = {} if deflection is None else {"further": deflection}
+        observed = self._engine.observe(modes, truth, primordial_b, **more)
         ny, nx = self.grid.shape
         q, u = observed[:, :ny, :nx] + noise_scale * draw_noise(self.experiment, self.grid, rng=rng)
         if self.experiment.excess is not None:
             power = self.experiment.excess(self.box.ell)
             excess = self.draw_excess(power, rng, self.experiment.excess_ee)
             q, u = np.array([q, u]) + excess * self._draw_patches(rng)
-        return Sky(q, u, *truth[:, :ny, :nx])
+        if not is_complete(self.grid.pixel):
+            lacking = self.box.on_modes(lensing_beyond_grid(self.spectra, self.grid.pixel))
+            q, u = np.array([q, u]) + self.draw_excess(
+                lacking * self.experiment.transfer(self.box.ell) ** 2, rng
+            )
+        sky = Sky(q, u, *truth[:, :ny, :nx])
+        if self.temperature is None:
+            return sky
+        screened = screen(fft.irfft2(t_modes, self.box.shape), truth[2])
+        t = self._t_engine.lensed(screened + 0j, modes[1], deflection).real[:ny, :nx]
+        t += t_noise_scale * draw_noise(self.temperature, self.grid, rng=own_rng)[0]
+        if self.temperature.excess is not None:
+            t += self.draw_scalar(self.temperature.excess(self.box.ell), own_rng)
+        return SkyWithTemperature(*sky, t)
+
+    def draw_scalar(self, power: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A map on the patch that has `power` on `box`, and went through the sky's filters."""
+        box, (ny, nx) = self.box, self.grid.shape
+        amplitude = np.sqrt(power) * self.experiment.kept_of_sky(box) * (box.ell > 0)
+        return filter_maps(rng.standard_normal(box.shape, np.float32), amplitude / box.step)[
+            :ny, :nx
+        ]
 
     def draw_excess(
         self, power: np.ndarray, rng: np.random.Generator, ee: float = 1.0
@@ -168,27 +228,50 @@ class Simulator:
         return factor / np.sqrt(np.mean(factor**2))
 
     def _draw_modes(self, rng: np.random.Generator) -> np.ndarray:
-        white = rng.standard_normal((*self._amplitudes.shape, 2), dtype=np.float32)
-        return white.view(np.complex64)[..., 0] * self._amplitudes
+        return _unit_modes(self._amplitudes.shape, rng) * self._amplitudes
+
+    def _draw_t(self, e_modes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        per_e, rest = self._t_amplitudes
+        return per_e * e_modes + rest * _unit_modes(rest.shape, rng)
 
     @cached_property
     def _amplitudes(self) -> np.ndarray:
+        spectra = self.spectra
+        return self._amplitudes_of(spectra.alpha, spectra.kappa, spectra.tau, spectra.ee)
+
+    @cached_property
+    def _t_amplitudes(self) -> tuple[np.ndarray, np.ndarray]:
+        """T = (C^TE / C^EE) E, and a part of its own with the rest of C^TT."""
+        spectra, box = self.spectra, self.box
+        per_e = np.divide(spectra.te, spectra.ee, out=0 * spectra.te, where=spectra.ee > 0)
+        (rest,) = self._amplitudes_of(np.maximum(spectra.tt - per_e * spectra.te, 0))
+        return box.on_modes(per_e)[box.half].astype(np.float32), rest
+
+    def _amplitudes_of(self, *curves: np.ndarray) -> np.ndarray:
         """The deviation of each part of each mode that `irfft2` reads, [field, y, x // 2 + 1].
 
         A mode of `fft2` has <|a|²> = C_ℓ Ω_map / Ω_pixel², half of it in each part.
         """
-        box, spectra = self.box, self.spectra
-        curves = (spectra.alpha, spectra.kappa, spectra.tau, spectra.ee)
+        box = self.box
         power = np.stack([box.on_modes(curve) * box.resolved for curve in curves])
         variance = power[box.half] * box.area / box.step**4 / 2
         variance[..., 0] *= 2  # irfft2 keeps only the Hermitian half of this column
         return np.sqrt(variance).astype(np.float32)
 
     @cached_property
+    def _t_engine(self) -> "FourierEngine":
+        assert self.temperature is not None
+        return FourierEngine(self.box, self.grid, self.temperature)
+
+    @cached_property
     def _engine(self) -> Any:
         if self.engine == "orphics":
             return OrphicsEngine(self.box, self.grid, self.experiment)
         return FourierEngine(self.box, self.grid, self.experiment)
+
+
+def _unit_modes(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    return rng.standard_normal((*shape, 2), dtype=np.float32).view(np.complex64)[..., 0]
 
 
 shared_simulator = lru_cache(maxsize=32)(Simulator)
@@ -222,15 +305,19 @@ class FourierEngine:
             np.roll(np.arange(-margin, side - margin), -margin) % whole
             for side, whole in zip(sides, box.shape, strict=True)
         ]
-        self.lensed = np.add.outer(kept[0] * box.shape[1], kept[1])
+        self.region = np.add.outer(kept[0] * box.shape[1], kept[1])
         self.positions = np.array(np.meshgrid(*kept, indexing="ij"), np.float32)
-        grid = Flat(self.lensed.shape, box.pixel)
+        grid = Flat(self.region.shape, box.pixel)
         self.transfer = (experiment.transfer(grid.ell) * experiment.kept_of_sky(grid)).astype(
             np.float32
         )
 
     def observe(
-        self, modes: np.ndarray, truth: np.ndarray, primordial_b: np.ndarray | None
+        self,
+        modes: np.ndarray,
+        truth: np.ndarray,
+        primordial_b: np.ndarray | None,
+        further: np.ndarray | None = None,
     ) -> np.ndarray:
         """Return noiseless Q, U about the patch, from the `rfft2` and the maps of the fields."""
         qu_modes = self.qu_per_e * modes[3]
@@ -238,11 +325,17 @@ class FourierEngine:
             qu_modes += np.stack([-self.qu_per_e[1], self.qu_per_e[0]]) * fft.rfft2(primordial_b)
         q, u = fft.irfft2(qu_modes, self.box.shape)
         alpha, _, tau, _ = truth
-        deflection = fft.irfft2(self.deflection_per_kappa * modes[1], self.box.shape)
-        deflection = without_shift(
-            deflection.reshape(2, -1).take(self.lensed, axis=1), self.patch.shape
-        )
-        polarization = rotate_and_screen(q, u, alpha, tau)
-        polarization = lens(polarization, self.positions, deflection)
-        polarization = smooth(polarization, self.transfer)
+        polarization = self.lensed(rotate_and_screen(q, u, alpha, tau), modes[1], further)
         return np.stack([polarization.real, polarization.imag])
+
+    def lensed(self, sky: np.ndarray, kappa: np.ndarray, further: np.ndarray | None) -> np.ndarray:
+        """Lens a complex map on the box by these modes of κ and any further shift. Smooth it."""
+        deflection = fft.irfft2(self.deflection_per_kappa * kappa, self.box.shape)
+        if further is not None:
+            # Beyond the patch it keeps the value of the nearest pixel.
+            spare = np.subtract(self.box.shape, self.patch.shape)
+            padded = np.pad(further, [(0, 0), *((n // 2, n - n // 2) for n in spare)], "edge")
+            deflection += np.roll(padded, -(spare // 2), (1, 2))
+        deflection = deflection.reshape(2, -1).take(self.region, axis=1)
+        moved = lens(sky, self.positions, without_shift(deflection, self.patch.shape))
+        return smooth(moved, self.transfer)

@@ -65,6 +65,7 @@ class Experiment:
     excess: Curve | None = None  # C^BB of foregrounds and noise that nobody stated
     excess_ee: float = 1.0  # their C^EE over that, which for dust is about 2
     patchiness: float = 0.0  # the deviation of the log of their amplitude from place to place
+    is_scalar: bool = False  # the map is temperature, which every C_ℓ above then refers to
 
     def __post_init__(self) -> None:
         for name, unit in (("noise", "µK-arcmin"), ("beam", "arcmin")):
@@ -145,10 +146,10 @@ class Experiment:
         return replace(self, noise=self.noise * factor, noise_curve=scaled)
 
     def noise_power(self, ell: np.ndarray) -> np.ndarray:
-        """C_ℓ of the noise in the Q, U, E or B map, in µK². White noise has 2 Δ_T²."""
+        """C_ℓ of the noise in µK². White noise has 2 Δ_T² in Q, U, E or B, and Δ_T² in T."""
         if self.noise_curve is not None:
             return self.noise_curve(ell)
-        return np.full(np.shape(ell), 2 * (self.noise * ARCMIN) ** 2)
+        return np.full(np.shape(ell), (1 if self.is_scalar else 2) * (self.noise * ARCMIN) ** 2)
 
     def excess_power(self, ell: np.ndarray) -> np.ndarray:
         """C^BB in µK². Unlike the noise, it does not follow the map's depth."""

@@ -19,7 +19,9 @@ LMAX = 7000
 ELL = np.arange(LMAX + 1.0)
 PAPER_ALPHA_AMPLITUDE = 0.014  # ℓ² C^αα / 2π in deg²
 LOW_ALPHA_AMPLITUDE = 0.0016
-CAMB_COLUMNS = ("ee", "ee_lensed", "bb_lensed", "kappa")
+TEMPERATURE_COLUMNS = ("tt", "tt_lensed", "te", "te_lensed")
+CAMB_COLUMNS = ("ee", "ee_lensed", "bb_lensed", "kappa", *TEMPERATURE_COLUMNS)
+_TABLE_COLUMNS = ("ee", "ee_lensed", "bb_lensed", "kappa", "tau", *TEMPERATURE_COLUMNS)
 _LEAST_CAMB_LMAX = 2500
 TABLES = Path(__file__).with_name("tables")
 
@@ -38,7 +40,7 @@ class Cosmology:
 
 @dataclass(frozen=True, eq=False)
 class Spectra:
-    """Plain C_ℓ for ℓ = 0 to 7000: µK² for polarization, rad² for α. Equal if their numbers are."""
+    """Plain C_ℓ for ℓ = 0 to 7000: µK² for the CMB, rad² for α. Equal if their numbers are."""
 
     ee: np.ndarray
     ee_lensed: np.ndarray
@@ -46,6 +48,10 @@ class Spectra:
     kappa: np.ndarray
     tau: np.ndarray
     alpha: np.ndarray
+    tt: np.ndarray
+    tt_lensed: np.ndarray
+    te: np.ndarray
+    te_lensed: np.ndarray
 
     @staticmethod
     @lru_cache(maxsize=16)
@@ -59,12 +65,16 @@ class Spectra:
         computed = camb_spectra(cosmology, LMAX)
         return replace(spectra, **{name: computed[name] for name in CAMB_COLUMNS})
 
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Sequence[float]]) -> "Spectra":
-        return cls(**{name: np.array(cl) for name, cl in stored.items()})
+    @staticmethod
+    def from_dict(stored: Mapping[str, Sequence[float]]) -> "Spectra":
+        """Temperature's spectra are the paper's unless they are stored."""
+        return replace(_fiducial(), **{name: np.array(cl) for name, cl in stored.items()})
 
     def as_dict(self) -> dict[str, np.ndarray]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        """Undo `from_dict`."""
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        implied = np.array_equal(self.tt, _fiducial().tt)
+        return {k: cl for k, cl in own.items() if not (implied and k in TEMPERATURE_COLUMNS)}
 
     @cached_property
     def digest(self) -> str:
@@ -88,10 +98,8 @@ def scale_invariant(amplitude: float) -> np.ndarray:
 @cache
 def _fiducial() -> Spectra:
     table = np.loadtxt(TABLES / "fiducial.txt", unpack=True)
-    names = (*CAMB_COLUMNS, "tau")
-    return Spectra(
-        **dict(zip(names, table[1:], strict=True)), alpha=scale_invariant(PAPER_ALPHA_AMPLITUDE)
-    )
+    columns = dict(zip(_TABLE_COLUMNS, table[1:], strict=True))
+    return Spectra(**columns, alpha=scale_invariant(PAPER_ALPHA_AMPLITUDE))
 
 
 def cache_folder() -> Path:

@@ -3,13 +3,13 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.flat_skies import Simulator, Sky, shared_simulator
+from resunet_cmb.common.flat_skies import AnySky, Simulator, shared_simulator
 from resunet_cmb.common.geometry import Flat, cosine_ramp, filter_maps
 from resunet_cmb.common.instrument import Curve, Experiment
 from resunet_cmb.common.theory import Spectra
@@ -31,6 +31,11 @@ class Patch:
     grid: Flat = field(default_factory=Flat)
     periodic: bool = False
     depth: np.ndarray | None = None  # inverse noise variance over the experiment's; 0 if unseen
+    temperature: "Patch | None" = None  # the same pixels as they were observed in T
+
+    @cached_property
+    def polarization(self) -> "Patch":
+        return replace(self, temperature=None) if self.temperature else self
 
     @cached_property
     def seen(self) -> np.ndarray:
@@ -40,7 +45,8 @@ class Patch:
     def digest(self) -> str:
         depth = b"" if self.depth is None else self.depth.astype(np.float16).tobytes()
         described = repr((self.experiment, self.grid, self.periodic)).encode()
-        return hashlib.sha256(described + depth).hexdigest()
+        of_t = self.temperature.digest.encode() if self.temperature else b""
+        return hashlib.sha256(described + depth + of_t).hexdigest()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Patch) and self.digest == other.digest
@@ -51,7 +57,7 @@ class Patch:
     @property
     def highest_mode(self) -> float:
         """The L up to which A_ℓ is applied. Beyond, it would raise noise that pixels then alias."""
-        return min(_HIGHEST_MODE, _USABLE_BAND * self.experiment.lmax)
+        return min(_HIGHEST_MODE, _USABLE_BAND * min(self.experiment.lmax, self.grid.nyquist))
 
     def kept(self, ell: np.ndarray) -> np.ndarray:
         """1 up to the highest mode, and falling to 0 just beyond."""
@@ -71,12 +77,22 @@ class Patch:
         return float(np.average(self.seen / np.where(self.seen, self.depth, 1), weights=weight))
 
     def simulator(self, spectra: Spectra) -> Simulator:
-        return shared_simulator(self.experiment, spectra, self.grid, self.periodic)
+        of_t = self.temperature.experiment if self.temperature else None
+        return shared_simulator(self.experiment, spectra, self.grid, self.periodic, of_t)
 
-    def simulate(self, spectra: Spectra, seed: int, index: int, **options: Any) -> Sky:
+    def simulate(self, spectra: Spectra, seed: int, index: int, **options: Any) -> AnySky:
         """Return a sky with this patch's noise. The options are those of `Simulator.sky`."""
         options["noise_scale"] = options.get("noise_scale", 1) * self.noise_scale
+        if self.temperature:
+            options["t_noise_scale"] = self.temperature.noise_scale
         return self.simulator(spectra).sky(seed, index, **options)
+
+
+class Accuracy(NamedTuple):
+    """What theory expects of the estimate of one field."""
+
+    response: Curve
+    error: Curve  # the power of the estimate less the truth
 
 
 class Estimate(NamedTuple):
@@ -86,10 +102,17 @@ class Estimate(NamedTuple):
     border: int  # how far into that grid the patch starts
     window: np.ndarray  # on the patch
     edge: np.ndarray  # the factor of the window that the fields still lack
+    checks: Mapping[str, np.ndarray] = {}  # whitened, windowed maps that temperature adds
+
+    def cropped(self, maps: np.ndarray) -> np.ndarray:
+        (ny, nx), start = self.window.shape, self.border
+        return maps[start : start + ny, start : start + nx]
 
     def unedged(self, name: str) -> np.ndarray:
-        (ny, nx), start = self.window.shape, self.border
-        return self.fields[name][start : start + ny, start : start + nx]
+        return self.cropped(self.fields[name])
+
+    def mean_alpha(self) -> np.float32:
+        return np.float32(np.sum(self.unedged("alpha") * self.edge) / max(self.window.sum(), 1e-6))
 
     def on_patch(self) -> dict[str, np.ndarray]:
         """The estimates of window × field."""
@@ -106,9 +129,7 @@ class Estimate(NamedTuple):
         """Multiply the modes by their gains. A uniform α is measured without bias, and stays."""
         fields = dict(self.fields)
         for name in gains.keys() & fields.keys():
-            uniform = np.float32(0)
-            if name == "alpha" and self.border:
-                uniform = np.sum(self.unedged(name) * self.edge) / self.window.sum()
+            uniform = self.mean_alpha() if name == "alpha" and self.border else np.float32(0)
             gain = _on_modes(gains[name], Flat(fields[name].shape, pixel))
             fields[name] = filter_maps(fields[name] - uniform, gain) + uniform
         return self._replace(fields=fields)
@@ -123,6 +144,7 @@ class Estimator(ABC):
     """A network or a quadratic estimator. Calibrations are kept for each, so it is hashable."""
 
     spectra: Spectra  # those that its filters assume
+    is_normalised: ClassVar[bool] = False  # whether its maps need no A_ℓ
 
     @abstractmethod
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
@@ -139,6 +161,10 @@ class Estimator(ABC):
 
     def rough_gains(self, patch: Patch) -> Gains:
         """What theory expects A_ℓ to be, if it can say."""
+        return {}
+
+    def accuracy(self, patch: Patch) -> dict[str, Accuracy]:
+        """Of α and κ, if theory can say. Temperature is weighed against them."""
         return {}
 
     def rotation_noise(self, patch: Patch) -> float:

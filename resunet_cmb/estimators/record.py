@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import Curve, Experiment
 from resunet_cmb.common.learning.archive import Record
+from resunet_cmb.common.resolution import PAPER_ONLY, working_pixel
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.interface import Gains, Patch
 
@@ -30,10 +31,12 @@ class ModelRecord(Record):
     """What a model was trained for. Its `preset` is a key of ARCHITECTURES."""
 
     SYSTEM = "ResUNet-CMB"
+    VERSION = 2  # version 1 lacks `pixel_range`, and the spectra of temperature
 
     experiment: Experiment
     noise_range: tuple[float, float]  # µK-arcmin
     beam_range: tuple[float, float]  # arcmin
+    pixel_range: tuple[float, float] = PAPER_ONLY  # arcmin, of the working pixel
     grid: Flat
     periodic: bool  # whether the skies of `gains` were
     spectra: Spectra
@@ -47,6 +50,9 @@ class ModelRecord(Record):
     @property
     def patch(self) -> Patch:
         return Patch(self.experiment, self.grid, self.periodic)
+
+    def grid_for(self, *experiments: Experiment) -> Flat:
+        return Flat(pixel=working_pixel(*experiments, within=self.pixel_range))
 
     def has_gains_for(self, patch: Patch) -> bool:
         """A network that tapers its input cannot tell whether a patch wraps."""
@@ -68,6 +74,10 @@ class ModelRecord(Record):
                 "Leave out the model to use a shipped one, or train one for this experiment."
             )
 
+    def require_takes_temperature(self) -> None:
+        if self.architecture.tapers:
+            raise ValueError("The paper's network takes no temperature. Leave out one of the two.")
+
     def encoded(self) -> dict[str, Any]:
         return {
             "experiment": {"noise": self.experiment.noise, "beam": self.experiment.beam},
@@ -83,6 +93,7 @@ class ModelRecord(Record):
             "experiment": Experiment(**stored["experiment"]),
             "noise_range": tuple(stored["noise_range"]),
             "beam_range": tuple(stored["beam_range"]),
+            "pixel_range": tuple(stored.get("pixel_range", PAPER_ONLY)),
             "grid": Flat(tuple(stored["grid"]["shape"]), stored["grid"]["pixel"]),
             "spectra": Spectra.from_dict(stored["spectra"]),
             "gains": {name: Curve.of(**curve) for name, curve in stored["gains"].items()},

@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.flat_skies import DISTORTIONS, FIELDS, Simulator, Sky, Stream
+from resunet_cmb.common.flat_skies import DISTORTIONS, FIELDS, AnySky, Simulator, Stream
+from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.instrument import Curve
+from resunet_cmb.common.resolution import coarseness
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.common.workers import ordered_map, progress
 from resunet_cmb.estimators.interface import Estimator, Gains, Patch
 from resunet_cmb.estimators.quadratic.forecasts import forecast
+from resunet_cmb.estimators.temperature.theory import DEFAULT_LMAX, temperature_theory
 from resunet_cmb.evaluation.scoring import BANDS, Measured, Scores
 
 _PAIRED_TAU_FROM = 1000
@@ -21,7 +25,7 @@ SYMBOLS = {"alpha": "α", "kappa": "κ", "tau": "τ", "e": "E"}
 class Skies(NamedTuple):
     """Skies that are made when they are needed."""
 
-    get: Callable[[int], Sky]
+    get: Callable[[int], AnySky]
     indices: Sequence[int]
 
     @classmethod
@@ -71,7 +75,7 @@ def score(
 
     def run(index: int) -> tuple[dict[str, np.ndarray], ...]:
         sky = skies.get(index)
-        estimate = estimator(sky.qu, patch)
+        estimate = estimator(sky.observed, patch)
         biased, weight = estimate.tapered(grid)
         unbiased = estimate.times(gains, grid.pixel).tapered(grid)[0] if gains else biased
         pairs = crossed_with or {name: name for name in FIELDS if name in biased}
@@ -90,11 +94,25 @@ def score(
 def forecast_bands(
     patch: Patch, spectra: Spectra, name: str, edges: Sequence[float]
 ) -> dict[str, np.ndarray]:
-    """The forecasts of N_L, averaged over each band's modes."""
-    eb, with_ee = (forecast(patch.experiment, spectra, with_ee=ee) for ee in (False, True))
-    curves = {"plain": eb.plain, "iterated": eb.iterated, "iterated_with_ee": with_ee.iterated}
+    """The forecasts of N_L, averaged over each band's modes. They have any temperature too."""
     grid = patch.grid
+    information: tuple[Curve, ...] = ()
+    if patch.temperature:
+        experiments = patch.experiment, patch.temperature.experiment
+        information = temperature_theory(
+            *experiments, spectra, grid.pixel, DEFAULT_LMAX
+        ).information
+    eb, with_ee = (
+        forecast(patch.experiment, spectra, pixel=grid.pixel, with_ee=ee, information=information)
+        for ee in (False, True)
+    )
+    curves = {"plain": eb.plain, "iterated": eb.iterated, "iterated_with_ee": with_ee.iterated}
     return {key: grid.band_mean(grid.on_modes(curve[name]), edges) for key, curve in curves.items()}
+
+
+def bands_on(grid: Flat) -> tuple[int, ...]:
+    """The edges of the tables' bands, which shrink as pixels grow."""
+    return tuple(round(edge / coarseness(grid.pixel)) for edge in BANDS)
 
 
 def band_rows(
@@ -117,17 +135,17 @@ def noise_rows(
     scored: Scored, patch: Patch, spectra: Spectra, quadratic: Scored | None = None
 ) -> list[dict[str, Any]]:
     """For each field and band: A_ℓ, N_ℓ, the response once unbiased, and the forecasts."""
-    rows = []
+    rows, edges = [], bands_on(patch.grid)
     for name in (name for name in DISTORTIONS if name in scored.biased.fields):
         columns: dict[str, Measured | np.ndarray] = {
-            "signal": scored.biased.signal(name, BANDS).value,
-            "bias": scored.biased.bias(name, BANDS),
-            "noise": scored.noise(name, BANDS),
-            "response": scored.unbiased.response(name, BANDS),
-            **forecast_bands(patch, spectra, name, BANDS),
+            "signal": scored.biased.signal(name, edges).value,
+            "bias": scored.biased.bias(name, edges),
+            "noise": scored.noise(name, edges),
+            "response": scored.unbiased.response(name, edges),
+            **forecast_bands(patch, spectra, name, edges),
         }
         if quadratic is not None:
-            columns["quadratic"] = quadratic.smooth_noise(name, BANDS)
-            columns["quadratic_response"] = quadratic.biased.response(name, BANDS)
-        rows += band_rows(name, columns)
+            columns["quadratic"] = quadratic.smooth_noise(name, edges)
+            columns["quadratic_response"] = quadratic.biased.response(name, edges)
+        rows += band_rows(name, columns, edges)
     return rows

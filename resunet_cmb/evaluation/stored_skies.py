@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from resunet_cmb.common.flat_skies import Sky
+from resunet_cmb.common.flat_skies import AnySky, Sky, SkyWithTemperature
 from resunet_cmb.common.geometry import PAPER_PIXEL, Flat
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.io.datasets import Dataset, open_dataset
@@ -68,9 +68,13 @@ def as_skies(data: Dataset, batch: Example) -> Sky:
     return Sky(*(batch.get(name, 0 * batch["q"]) * factor for name in Sky._fields))
 
 
-def held_out(data: Dataset, split: str, most: int | None = None) -> Skies:
-    def get(index: int) -> Sky:
-        return as_skies(data, {name: maps[0] for name, maps in data.read([index]).items()})
+def held_out(
+    data: Dataset, split: str, most: int | None = None, *, temperature: bool = False
+) -> Skies:
+    def get(index: int) -> AnySky:
+        example = {name: maps[0] for name, maps in data.read([index]).items()}
+        sky = as_skies(data, example)
+        return SkyWithTemperature(*sky, example["t"]) if temperature else sky
 
     return Skies(get, data.split(split)[:most])
 

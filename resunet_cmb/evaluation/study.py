@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from resunet_cmb.common.flat_skies import DISTORTIONS, Simulator
+from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.io.datasets import Dataset
 from resunet_cmb.common.theory import (
@@ -16,8 +17,10 @@ from resunet_cmb.common.theory import (
     scale_invariant,
 )
 from resunet_cmb.estimators.gains import measure_gains
-from resunet_cmb.estimators.interface import Gains, Patch
+from resunet_cmb.estimators.interface import Estimator, Gains, Patch
 from resunet_cmb.estimators.quadratic.estimator import QuadraticEstimator
+from resunet_cmb.estimators.temperature.estimator import WithTemperature
+from resunet_cmb.estimators.temperature.theory import DEFAULT_LMAX
 from resunet_cmb.evaluation.scored_skies import Scored, Skies, score
 from resunet_cmb.evaluation.stored_skies import held_out, open_skies
 from resunet_cmb.models import Trained, choose_model
@@ -45,18 +48,25 @@ class Study:
     def simulator(self) -> Simulator:
         return self.patch.simulator(self.spectra)
 
+    @cached_property
+    def estimator(self) -> Estimator:
+        return self._for_patch(self.trained.estimator)
+
+    def _for_patch(self, estimator: Estimator) -> Estimator:
+        return WithTemperature(estimator, DEFAULT_LMAX) if self.patch.temperature else estimator
+
     @property
     def title(self) -> str:
         kind = "periodic" if self.patch.periodic else "cut"
         return (
             f"{self.trained.description}, {self.patch.experiment}, "
             f"{len(self.skies.indices)} unseen {kind} patches"
-        )
+        ) + (", with temperature" if self.patch.temperature else "")
 
     @cached_property
     def skies(self) -> Skies:
         if self.data is not None:
-            return held_out(self.data, "test", self.count)
+            return held_out(self.data, "test", self.count, temperature=bool(self.patch.temperature))
         return Skies.unseen(self.simulator, self.seed, self.count)
 
     @cached_property
@@ -64,7 +74,7 @@ class Study:
         """The A_ℓ that `unbiased()` applies. It never saw the skies that are scored here."""
         if self.trained.record.has_gains_for(self.patch):
             return self.trained.record.gains
-        return measure_gains(self.trained.estimator, self.patch, calibration_skies(self.count))
+        return measure_gains(self.estimator, self.patch, calibration_skies(self.count))
 
     @cached_property
     def network(self) -> Scored:
@@ -72,7 +82,7 @@ class Study:
 
     @cached_property
     def quadratic(self) -> Scored:
-        return score(QuadraticEstimator(self.spectra), self.patch, self.skies, {}, "Quadratic")
+        return self._score_quadratic(self.skies)
 
     @cached_property
     def null(self) -> Scored:
@@ -86,7 +96,7 @@ class Study:
         simulator = replace(self.simulator, spectra=spectra, fixed_fields=self.seed)
         skies = Skies.unseen(simulator, self.seed, self.test_count)
         network = self.score(skies, "Fixed fields").unbiased
-        plain = score(QuadraticEstimator(self.spectra), self.patch, skies, {}, "Quadratic").biased
+        plain = self._score_quadratic(skies).biased
         return {
             "truth": network.signal("alpha", CURVE_EDGES).value,
             "network": network.power("alpha", CURVE_EDGES).value,
@@ -94,7 +104,11 @@ class Study:
         }
 
     def score(self, skies: Skies, label: str, crossed_with: dict[str, str] | None = None) -> Scored:
-        return score(self.trained.estimator, self.patch, skies, self.gains, label, crossed_with)
+        return score(self.estimator, self.patch, skies, self.gains, label, crossed_with)
+
+    def _score_quadratic(self, skies: Skies) -> Scored:
+        estimator = self._for_patch(QuadraticEstimator(self.spectra))
+        return score(estimator, self.patch, skies, {}, "Quadratic")
 
     @property
     def distortions(self) -> list[str]:
@@ -115,6 +129,7 @@ def open_study(
     periodic: bool,
     test_count: int | None = None,
     data: Path | None = None,
+    temperature: bool = False,
 ) -> Study:
     test_count = test_count or max(count // 4, _FEWEST_SKIES)
     if min(count, test_count) < _FEWEST_SKIES:
@@ -122,7 +137,16 @@ def open_study(
     trained, skies = choose_model(model, experiment), None
     if data is not None:
         untapered = not trained.record.architecture.tapers
-        skies = open_skies(data, experiment, tuple(trained.record.gains), untapered=untapered)
+        fields = (*trained.record.gains, *(["t"] if temperature else []))
+        skies = open_skies(data, experiment, fields, untapered=untapered)
         if skies.header.sky == "flat":
             periodic = skies.header.settings["periodic"]
-    return Study(trained, Patch(experiment, periodic=periodic), count, test_count, seed, skies)
+    of_t = replace(experiment, is_scalar=True)
+    grid = (
+        Flat() if skies else trained.record.grid_for(experiment, *([of_t] if temperature else []))
+    )
+    patch = Patch(experiment, grid, periodic)
+    if temperature:
+        trained.record.require_takes_temperature()
+        patch = replace(patch, temperature=Patch(of_t, grid, periodic))
+    return Study(trained, patch, count, test_count, seed, skies)

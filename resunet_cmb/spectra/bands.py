@@ -1,7 +1,7 @@
 """The bands of L in which α, κ and τ are measured: our standard ones, and then the user's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -18,6 +18,8 @@ _EDGES = (5, 10, 20, 35, 60, 100, 170, 250, 375, 500, 750, 1000, 1500, 2000, 300
 _TAU_LMAX = 1500
 _SPHERE_BELOW = 100
 _LOWEST_FLAT_MODE = 60  # of κ and τ, which are measured on each piece alone
+_LOWEST_LONG_KAPPA = 10
+_LONG_KAPPA_FROM = 20  # the fundamental mode, below which temperature gives κ on the sphere
 _MOST_BANDS = 100  # of each field
 
 Ranges = tuple[tuple[int, int], ...]
@@ -31,6 +33,7 @@ class Bands(NamedTuple):
     l_max: np.ndarray
     is_standard: np.ndarray
     sphere_lmax: int
+    has_long_kappa: bool = False
 
     @classmethod
     def of(cls, area: float, patch: Patch, edges: Sequence[int] = ()) -> "Bands":
@@ -46,18 +49,31 @@ class Bands(NamedTuple):
                 f"resolve modes from L = {fundamental:.0f}, and it measures them only to "
                 f"{top:.0f}, which leaves no band. Use a larger map, or a higher `lmax`."
             )
-        _require_measured(edges, patch)
-        first = max(2, round(fundamental / 2))
-        flat = [max(first, _LOWEST_FLAT_MODE), *(e for e in inner if e > _LOWEST_FLAT_MODE)]
-        standard = [first, *inner], flat, [edge for edge in flat if edge <= _TAU_LMAX]
+        first, sphere_end = max(2, round(fundamental / 2)), max(_SPHERE_BELOW, inner[0])
+        long_kappa = patch.temperature is not None and fundamental < _LONG_KAPPA_FROM
+
+        def standard_from(lowest: int) -> list[int]:
+            return [max(first, lowest), *(edge for edge in inner if edge > lowest)]
+
+        def is_measured(name: str, low: int, high: int) -> bool:
+            whole = name == "alpha" or (name == "kappa" and long_kappa)
+            if whole and high <= sphere_end and high - low >= fundamental / 2:
+                return name == "alpha" or low >= _LOWEST_LONG_KAPPA
+            return bool(np.any((low <= patch.grid.ell) & (patch.grid.ell < high)))
+
+        _require_measured(edges, patch, is_measured)
+        flat = standard_from(_LOWEST_FLAT_MODE)
+        kappa = standard_from(_LOWEST_LONG_KAPPA) if long_kappa else flat
+        standard = [first, *inner], kappa, [edge for edge in flat if edge <= _TAU_LMAX]
         rows = [
             (name, *band, per_field is standard)
             for per_field in (standard, [edges] * len(DISTORTIONS))
             for name, own in zip(DISTORTIONS, per_field, strict=True)
             for band in pairwise(own)
+            if per_field is standard or is_measured(name, *band)
         ]
         field, l_min, l_max, is_standard = map(np.array, zip(*rows, strict=True))
-        return cls(field, l_min, l_max, is_standard, max(_SPHERE_BELOW, inner[0]) - 1)
+        return cls(field, l_min, l_max, is_standard, sphere_end - 1, long_kappa)
 
     @property
     def is_shown(self) -> np.ndarray:
@@ -65,11 +81,12 @@ class Bands(NamedTuple):
 
     @property
     def on_sphere(self) -> np.ndarray:
-        return (self.field == "alpha") & (self.l_max <= self.sphere_lmax + 1)
+        whole = (self.field == "alpha") | ((self.field == "kappa") & self.has_long_kappa)
+        return whole & (self.l_max <= self.sphere_lmax + 1)
 
     @property
     def sphere_ranges(self) -> Ranges:
-        """The ranges of ℓ behind those bands. The lowest standard one starts at 0."""
+        """The ranges of ℓ behind those bands. α's lowest standard one starts at 0."""
         (_, first), *others = self.ranges(self.on_sphere)
         return (0, first), *others
 
@@ -98,14 +115,17 @@ def checked_edges(edges: Any) -> tuple[int, ...]:
     )
 
 
-def _require_measured(edges: Sequence[int], patch: Patch) -> None:
+def _require_measured(
+    edges: Sequence[int], patch: Patch, is_measured: Callable[[str, int, int], bool]
+) -> None:
+    """κ and τ may lack the longest bands, which α has."""
     if edges and edges[-1] > patch.highest_mode:
         raise ValueError(
             f"This map measures modes up to L = {patch.highest_mode:.0f}, and `edges` go to "
             f"{edges[-1]}."
         )
     for low, high in pairwise(edges):
-        if not np.any((low <= patch.grid.ell) & (patch.grid.ell < high)):
+        if not is_measured("alpha", low, high):
             raise ValueError(
                 f"No mode of this map lies between the `edges` {low} and {high}. Its modes start "
                 f"at L = {min(patch.grid.cell):.0f}, and are as far apart."

@@ -67,7 +67,8 @@ class Calibration:
     @classmethod
     def of(cls, pairs: Pairs, footprints: Sequence[Footprint], tally: Tally) -> "Calibration":
         bands, spectra, sums = pairs.bands, pairs.spectra, tally.sums
-        extras = [Extras.of(number, pairs.count) for number in range(pairs.count)]
+        gauge_count = tally.gauges.shape[-1]
+        extras = [Extras.of(number, pairs.count, gauge_count) for number in range(pairs.count)]
         grams = [products.gram(bands) for products in sums]
         draws = _Draw(*map(np.array, zip(*map(_Draw.of, grams, extras), strict=True)))
         gauging = _gauging(tally.gauges.sum(0), extras)
@@ -76,7 +77,7 @@ class Calibration:
         loud, lost = _mean_field(_power_of(means, footprints, tally, bands), draws.null, bands)
         coupling = couplings(footprints, list(tally.windows), bands)
         own_spectra = np.array([getattr(spectra, name)[WINDOW_ELL] for name in bands.field])
-        # So few modes carry α's first bands that the skies' known luck there is divided out.
+        # So few modes carry the first bands that the skies' known luck there is divided out.
         truth = np.where(bands.on_sphere, np.sum(coupling * own_spectra, 1), draws.truth.mean(0))
         luck = draws.truth.mean(0) / truth
 
@@ -162,6 +163,8 @@ def design(
     seed: int,
 ) -> Pairs:
     """The skies that calibrate these pieces."""
+    if count < (needed := gauges.count(footprints[0].patch)):
+        raise ValueError(f"With temperature, spectra need {needed} or more `simulations`.")
     bands = Bands.of(sum(footprint.area for footprint in footprints), footprints[0].patch, edges)
     amplitude = _fiducial_amplitude(estimator, footprints)
     spectra = replace(estimator.spectra, alpha=scale_invariant(amplitude))
@@ -260,10 +263,10 @@ def _paired(draws: _Draw, luck: np.ndarray, bands: Bands) -> PairedPowers:
 def _long_modes(
     sums: list[Products], luck: np.ndarray, bands: Bands, *, less_mean_field: bool
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each standard band on the sphere, the modes of n and of a, [sky, mode]."""
+    """For each standard band of α on the sphere, the modes of n and of a, [sky, mode]."""
     found = []
-    for band, skies in enumerate(zip(*(p.long_alpha(bands) for p in sums), strict=True)):
-        if band == np.count_nonzero(bands.on_sphere & bands.is_standard):
+    for band, skies in enumerate(zip(*(p.long_modes(bands) for p in sums), strict=True)):
+        if band == np.count_nonzero(bands.on_sphere & bands.is_standard & (bands.field == "alpha")):
             break
         null, fiducial = np.swapaxes([estimates[:TRUTH] for estimates in skies], 0, 1)
         found.append((null - null.mean(0) * less_mean_field, (fiducial - null) / luck[band] ** 0.5))
@@ -293,5 +296,6 @@ def _per_gauge(changes: np.ndarray, gauging: gauges.Gauging, extras: list[Extras
 
 
 def _mean_by_probe(changes: np.ndarray, extras: list[Extras]) -> np.ndarray:
-    probed = changes[[one.gauge is not None for one in extras]]
-    return probed.reshape(-1, gauges.COUNT, *changes.shape[1:]).mean(0)
+    gauged = [one.gauge for one in extras]
+    probed = changes[[gauge is not None for gauge in gauged]]
+    return probed.reshape(-1, len(set(gauged) - {None}), *changes.shape[1:]).mean(0)

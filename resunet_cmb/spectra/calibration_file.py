@@ -14,7 +14,7 @@ import numpy as np
 
 from resunet_cmb.common.instrument import Curve
 from resunet_cmb.common.outputs import atomic_write
-from resunet_cmb.estimators.interface import Estimator
+from resunet_cmb.estimators.interface import Estimator, Patch
 from resunet_cmb.spectra.options import SpectraOptions
 from resunet_cmb.spectra.pseudo_spectra import Footprint, Products
 from resunet_cmb.spectra.tally import Tally
@@ -46,19 +46,24 @@ class Owner(NamedTuple):
         geometry, seen = stated.sky.geometry, np.flatnonzero(stated.seen)
         angles = geometry.angles(seen[np.linspace(0, len(seen) - 1, _LANDMARKS).astype(int)])
         instrument = replace(stated.experiment, noise=0, noise_pattern=shown.noise_pattern)
+        seen_by, instruments, maps = [stated.seen, stated.ivar], [instrument], [stated.sky.values]
+        if of_t := stated.temperature:
+            seen_by += [of_t.sky.seen, of_t.sky.ivar]
+            instruments.append(replace(of_t.experiment, noise=0))
+            maps.append(of_t.sky.values)
         return cls(
             landmarks=(np.nan_to_num(angles).ravel() * geometry.radius).tolist(),
-            mask=digest(geometry.shape, stated.seen, stated.ivar),
+            mask=digest(geometry.shape, *seen_by),
             model=estimator.digest,
-            instrument=digest(instrument, stated.periodic, stated.pixel_window),
+            instrument=digest(*instruments, stated.periodic, stated.pixel_window),
             stated_noise=stated.experiment.noise if stated.noise_is_stated else None,
             noise=shown.noise,
-            maps=digest(stated.sky.values, stated.differences),
+            maps=digest(*maps, stated.differences),
         )
 
     def difference(self, other: "Owner") -> str:
         if self.mask != other.mask:
-            return "another mask, depth or shape of map"
+            return "another mask, depth or shape of map, or another choice of `t`"
         if not np.allclose(self.landmarks, other.landmarks, rtol=0, atol=1e-6):
             return "other pixels"
         if self.instrument != other.instrument:
@@ -172,24 +177,33 @@ def digest(*parts: Any) -> str:
 
 
 def _store(footprint: Footprint, group: h5py.Group) -> None:
-    patch = footprint.patch
+    _store_patch(footprint.patch, group, drawn_excess=footprint.drawn.experiment.excess)
+
+
+def _store_patch(patch: Patch, group: h5py.Group, **more: Any) -> None:
     fitted = {name: getattr(patch.experiment, name) for name in _FITTED}
-    fitted["drawn_excess"] = footprint.drawn.experiment.excess
-    group["fitted"] = json.dumps(fitted, default=asdict)
+    group["fitted"] = json.dumps(fitted | more, default=asdict)
     if patch.depth is not None:
         group.create_dataset("depth", data=patch.depth)
+    if patch.temperature:
+        _store_patch(patch.temperature, group.create_group("temperature"))
 
 
 def _footprint(piece: Piece, place: int, group: h5py.Group) -> Footprint:
+    piece.patch = _as_stored(piece.patch, group)
+    return Footprint.of(piece, place).drawing(_fitted(group)["drawn_excess"])
+
+
+def _as_stored(patch: Patch, group: h5py.Group) -> Patch:
+    fitted = _fitted(group)
+    return replace(
+        patch,
+        experiment=replace(patch.experiment, **{name: fitted[name] for name in _FITTED}),
+        depth=group["depth"][()] if "depth" in group else None,
+        temperature=patch.temperature and _as_stored(patch.temperature, group["temperature"]),
+    )
+
+
+def _fitted(group: h5py.Group) -> dict[str, Any]:
     stored = json.loads(group["fitted"][()]).items()
-    fitted: dict[str, Any] = {
-        k: Curve.of(**value) if isinstance(value, dict) else value for k, value in stored
-    }
-    drawn_excess, depth = (
-        fitted.pop("drawn_excess"),
-        group["depth"][()] if "depth" in group else None,
-    )
-    piece.patch = replace(
-        piece.patch, experiment=replace(piece.patch.experiment, **fitted), depth=depth
-    )
-    return Footprint.of(piece, place).drawing(drawn_excess)
+    return {k: Curve.of(**value) if isinstance(value, dict) else value for k, value in stored}

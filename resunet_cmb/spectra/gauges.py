@@ -2,7 +2,8 @@
 
 The simulated skies are never quite the map's. What they lack or have too much of shows in these
 gauges, and probes of known shape tell how far each band power moves with each of them. Since the
-network's B is delensed and derotated, a real α or more lensing hardly shows there.
+network's B is delensed and derotated, a real α or more lensing hardly shows there. Temperature
+adds its own power in bands. One of those stands for its amplitude, which the response follows too.
 """
 
 from functools import lru_cache
@@ -15,20 +16,33 @@ from resunet_cmb.common import fourier
 from resunet_cmb.common.flat_skies import Stream, sky_rng
 from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import EXCESS_ELL, LEAST_TRANSFER, Curve, Experiment
+from resunet_cmb.common.resolution import coarseness
 from resunet_cmb.common.theory import ELL, Spectra
-from resunet_cmb.estimators.interface import Estimate, Patch
+from resunet_cmb.estimators.interface import Estimate, Estimator, Patch
 from resunet_cmb.estimators.pure_modes import pure_modes
+from resunet_cmb.estimators.temperature.estimator import WithTemperature
 
 _B_BANDS = tuple(pairwise((20, 110, 250, 500, 1000, 1800, 3200)))
-NAMES = (*(f"B at ℓ = {low}–{high}" for low, high in _B_BANDS), "E")
-COUNT, OF_E = len(NAMES), NAMES.index("E")
+_T_EDGES = np.array([0, 600, 1300, 2000, 2500, 7000])  # on the paper's pixels
+NAMES = (
+    *(f"B at ℓ = {low}–{high}" for low, high in _B_BANDS),
+    "E",
+    *("long modes of T", "T", "middling modes of T", "short modes of T", "shortest modes of T"),
+)
+_OF_E = NAMES.index("E")
+SCALED = {_OF_E: "e", NAMES.index("T"): "t"}  # the gauges whose probe is a factor on the sky
 _LENSING_LEFT = 0.25  # roughly, of the lensing B power. It only shapes the weights.
 _PROBE_POWER = 0.3  # of the B that is left
-PROBE_OF_E = 1.03  # in amplitude
+_T_PROBE_POWER = 0.1  # of all that T has
+PROBE_FACTOR = 1.03  # in amplitude
 _MOST_PROBES = 4.0  # the departure that is thought possible of a gauge that says little
 _LINEAR_SHARE = 0.1  # of a gauge, within which the linear correction is enough
 _LEAST_GROWTH = 0.2
 _LONGEST_E = 200.0  # longer modes may be foregrounds
+
+
+def count(patch: Patch) -> int:
+    return len(NAMES) if patch.temperature else _OF_E + 1
 
 
 def left_modes(
@@ -50,14 +64,44 @@ def read_gauges(left: np.ndarray, patch: Patch, spectra: Spectra) -> np.ndarray:
     return np.array(sums, float) * patch.grid.step**4 / patch.grid.area
 
 
-def probe_of_b(gauge: int, patch: Patch, spectra: Spectra, seed: int, index: int) -> np.ndarray:
-    """Q and U, [y, x, 2], of a faint foreground that lies in the band of one gauge."""
+def read_t_gauges(white: np.ndarray, estimator: Estimator, patch: Patch) -> np.ndarray:
+    """Σ |t|² / V in each band, from a windowed map of t / √V."""
+    grid = patch.grid
+    power = abs(fourier.rfft2(white)) ** 2 * grid.step**4 / grid.area
+    return np.tensordot(_t_bands(estimator, patch, grid)[grid.half], power.astype(float))
+
+
+def probe(gauge: int, estimator: Estimator, patch: Patch, seed: int, index: int) -> np.ndarray:
+    """A faint foreground in the band of one gauge, in the form that the estimator takes."""
+    rng, simulator = sky_rng(seed, Stream.PROBES, index), patch.simulator(estimator.spectra)
+    found = np.zeros((*patch.grid.shape, 3 if patch.temperature else 2), np.float32)
+    if gauge < _OF_E:
+        power = _b_probe_power(gauge, patch, estimator.spectra)
+        found[..., :2] = np.moveaxis(simulator.draw_excess(power, rng), 0, -1)
+        return found
+    assert isinstance(estimator, WithTemperature) and patch.temperature
+    box = simulator.box
+    power = box.on_modes(estimator.theory(patch).legs.variance) * _T_PROBE_POWER
+    power *= patch.temperature.experiment.transfer(box.ell) ** 2
+    found[..., 2] = simulator.draw_scalar(
+        power * _t_bands(estimator, patch, box)[gauge - _OF_E - 1], rng
+    )
+    return found
+
+
+@lru_cache(maxsize=4)
+def _t_bands(estimator: WithTemperature, patch: Patch, grid: Flat) -> np.ndarray:
+    used = grid.on_modes(estimator.theory(patch).legs.t_weight) > 0
+    edges = pairwise(_T_EDGES / coarseness(grid.pixel))
+    return np.array([used & (low <= grid.ell) & (grid.ell < high) for low, high in edges])
+
+
+def _b_probe_power(gauge: int, patch: Patch, spectra: Spectra) -> np.ndarray:
     simulator, experiment = patch.simulator(spectra), patch.experiment
     ell, (low, high) = simulator.box.ell, _B_BANDS[gauge]
     inside = (low <= ell) & (ell < high) & (experiment.band(ell) == 1)
     power = _PROBE_POWER * b_left(experiment, ell, spectra) * inside
-    power *= experiment.transfer(ell) ** 2
-    return np.moveaxis(simulator.draw_excess(power, sky_rng(seed, Stream.PROBES, index)), 0, -1)
+    return power * experiment.transfer(ell) ** 2
 
 
 class Gauging(NamedTuple):
@@ -71,7 +115,7 @@ class Gauging(NamedTuple):
         """Invert `responses`, [probe, gauge], with a loose prior for bands that the map lacks."""
         scatter = skies.std(0)
         weighted = responses / np.where(scatter > 0, scatter, np.inf) ** 2
-        normal = weighted @ responses.T + np.eye(COUNT) / _MOST_PROBES**2
+        normal = weighted @ responses.T + np.eye(len(responses)) / _MOST_PROBES**2
         return cls(skies, np.linalg.solve(normal, weighted))
 
     def departures(self, read: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -80,7 +124,7 @@ class Gauging(NamedTuple):
         A gauge of few modes is skewed like a χ², whose cube root is nearly normal.
         """
         mean = self.skies.mean(0)
-        ratio = np.divide(read, mean, out=np.ones(COUNT), where=mean > 0)
+        ratio = np.divide(read, mean, out=np.ones(len(mean)), where=mean > 0)
         return ratio, 3 * (np.cbrt(ratio) - 1) * mean / np.where(mean > 0, self.skies.std(0), 1)
 
     def b_is_far(self, read: np.ndarray, least_deviations: float) -> bool:

@@ -9,7 +9,6 @@ from resunet_cmb.common.workers import Relay, relayed_map
 from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.spectra.bands import Bands
 from resunet_cmb.spectra.calibration import Calibration
-from resunet_cmb.spectra.gauges import COUNT
 from resunet_cmb.spectra.null_sums import split_sums
 from resunet_cmb.spectra.pairs import measure
 from resunet_cmb.spectra.pseudo_spectra import Footprint, Products
@@ -47,7 +46,7 @@ class MapProducts:
         pieces = enumerate(self.makers[footprint.place]() for footprint in footprints)
         jobs = ((*piece, number) for piece in pieces for number in range(observation.count))
         found: dict[str, Products] = {}
-        read = np.zeros((len(footprints), COUNT))
+        read = np.zeros((len(footprints), len(calibration.per_gauge)))
         for place, number, products in relayed_map(on_piece, jobs, mpi=self.mpi):
             name = f"map {number} of the batch" if observation.is_batch else "the map"
             found[name] = products.plus(found.get(name))

@@ -5,17 +5,18 @@ Re(∇S* r). No deflection by matter gives it a curl. The network's E and B are 
 is measured with the low noise of an iterated estimator.
 """
 
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
 from resunet_cmb.common import fourier
+from resunet_cmb.common.couplings import Weights
 from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import LEAST_TRANSFER, Experiment
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.pure_modes import pure_modes
-from resunet_cmb.estimators.quadratic.couplings import Weights
 from resunet_cmb.estimators.quadratic.estimator import FourierGradients
 from resunet_cmb.spectra.bands import averaging
 from resunet_cmb.spectra.gauges import b_left
@@ -23,6 +24,7 @@ from resunet_cmb.spectra.pseudo_spectra import Footprint
 
 FIELD_BANDS = tuple(pairwise((60, 250, 500, 750, 1000, 1500, 2000, 3000)))  # of L
 SPLIT_BANDS = tuple(pairwise((100, 600, 1200, 3000)))  # of ℓ
+TEMPERATURE_CHECKS = ("t_versus_p", "t_curl")
 
 
 def sky_sums(
@@ -40,6 +42,14 @@ def sky_sums(
     return products @ averaging(grid, FIELD_BANDS).T
 
 
+def temperature_sums(
+    checks: Mapping[str, np.ndarray], window: np.ndarray, footprint: Footprint
+) -> np.ndarray:
+    """The power of each of TEMPERATURE_CHECKS, [check, band]."""
+    modes = footprint.modes(np.array([checks[name] for name in TEMPERATURE_CHECKS]), window)
+    return abs(modes.reshape(len(modes), -1)) ** 2 @ averaging(footprint.patch.grid, FIELD_BANDS).T
+
+
 def split_sums(
     qu: np.ndarray, differences: np.ndarray, footprint: Footprint, spectra: Spectra
 ) -> np.ndarray:
@@ -52,7 +62,9 @@ def split_sums(
         return np.zeros((0, 2 * len(SPLIT_BANDS) + len(FIELD_BANDS)))
     grid, experiment = footprint.patch.grid, footprint.patch.experiment
     taper, spin = pure_modes(footprint.patch).taper * footprint.softly_owned, grid.spin[grid.half]
-    q, u = fourier.rfft2(np.array([np.moveaxis(qu, -1, 0), *differences]) * taper).swapaxes(0, 1)
+    q, u = fourier.rfft2(
+        np.array([np.moveaxis(qu[..., :2], -1, 0), *differences]) * taper
+    ).swapaxes(0, 1)
     (sky, *of_e), (_, *of_b) = spin.real * q + spin.imag * u, spin.real * u - spin.imag * q
     ell = grid.ell[grid.half]
     signal = grid.on_modes(spectra.ee_lensed)[grid.half] * experiment.transfer(ell) ** 2

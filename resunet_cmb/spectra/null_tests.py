@@ -7,11 +7,13 @@ import numpy as np
 from scipy import special
 
 from resunet_cmb.spectra.bands import Ranges
-from resunet_cmb.spectra.null_sums import FIELD_BANDS, SPLIT_BANDS
+from resunet_cmb.spectra.null_sums import FIELD_BANDS, SPLIT_BANDS, TEMPERATURE_CHECKS
 
 MEANINGS = {
     "curl": "the curl of the deflection",
     "alpha_kappa": "α × κ",
+    "t_versus_p": "κ from T less κ from Q and U",
+    "t_curl": "the curl from T",
     "split_gain": "E of the splits' difference × E",
     "split_angle": "B of the splits' difference × E",
     "split_lensing": "lensing in the splits' difference",
@@ -39,14 +41,15 @@ class NullSkies:
         self, sums: np.ndarray, gauges: np.ndarray, splits: np.ndarray, alpha_share: float
     ) -> dict[str, NullTest]:
         """Of one map, whose α has this share of the fiducial power."""
-        curl, cross = (sums - np.tensordot(gauges, self.per_gauge, 1))[:, None]
-        # α × κ is linear in α. The curl feels only the α that is not undone, which soon levels off.
-        amounts = np.sqrt([[min(alpha_share, 1)], [alpha_share]])
-        sky_curl, sky_cross = (self.null + amounts * self.added).swapaxes(0, 1)
+        own = sums - np.tensordot(gauges, self.per_gauge, 1)
+        names = ("curl", "alpha_kappa", *TEMPERATURE_CHECKS)[: len(own)]
+        # α × κ is linear in α. The rest feel only the α that is not undone, which soon levels off.
+        shares = [[alpha_share if n == "alpha_kappa" else min(alpha_share, 1)] for n in names]
+        skies = self.null + np.sqrt(shares) * self.added
         used = np.array(FIELD_BANDS)[:, 1] <= max(self.highest_mode, FIELD_BANDS[0][1])
         found = {
-            "curl": _compared(curl, sky_curl, FIELD_BANDS, used),
-            "alpha_kappa": _compared(cross, sky_cross, FIELD_BANDS, used),
+            name: _compared(own[None, row], skies[:, row], FIELD_BANDS, used)
+            for row, name in enumerate(names)
         }
         if len(splits) and len(self.splits):
             cuts = [len(SPLIT_BANDS), 2 * len(SPLIT_BANDS)]

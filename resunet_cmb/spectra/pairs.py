@@ -8,17 +8,17 @@ one of the `VARIATIONS` of its spectra.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from resunet_cmb.common.flat_skies import DISTORTIONS, Sky, Stream, sky_rng
+from resunet_cmb.common.flat_skies import DISTORTIONS, AnySky, Stream, sky_rng
 from resunet_cmb.common.operators import rotate
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.spectra import gauges
 from resunet_cmb.spectra.bands import Bands
-from resunet_cmb.spectra.null_sums import sky_sums, split_sums
+from resunet_cmb.spectra.null_sums import sky_sums, split_sums, temperature_sums
 from resunet_cmb.spectra.pseudo_spectra import Footprint, Products, Readout, long_share
 from resunet_cmb.spectra.responses import VARIATIONS, Variation
 from resunet_cmb.survey.pieces import simulate_as_cut
@@ -38,15 +38,23 @@ def measure(estimator: Estimator, qu: np.ndarray, footprint: Footprint) -> Reado
     mean Q and U are taken out, since the simulated skies lack the long modes that make them.
     """
     patch, spectra = footprint.patch, estimator.spectra
-    qu = qu - np.tensordot(patch.seen / np.float32(patch.seen.sum()), qu)
+    mean = np.tensordot(patch.seen / np.float32(patch.seen.sum()), qu)
+    qu = qu - mean * (np.arange(len(mean)) < 2)
     estimate = estimator(qu, patch)
     if "alpha" not in estimate.fields:
         raise ValueError("Spectra need a model that estimates α.")
     left = gauges.left_modes(estimate, qu, patch, footprint.softly_owned, spectra)
     estimate = estimate._replace(fields={name: estimate.fields[name] for name in DISTORTIONS})
     fields = estimate.times(estimator.rough_gains(patch), patch.grid.pixel).on_patch()
-    sums = sky_sums(fields, estimate.window, left, footprint, spectra)
-    return Readout(fields, estimate.window, gauges.read_gauges(left, patch, spectra), sums)
+    sums, read = (
+        sky_sums(fields, estimate.window, left, footprint, spectra),
+        gauges.read_gauges(left, patch, spectra),
+    )
+    if checks := estimate.checks:
+        sums = np.vstack([sums, temperature_sums(checks, estimate.window, footprint)])
+        white = checks["white_t"] * footprint.softly_owned
+        read = np.append(read, gauges.read_t_gauges(white, estimator, patch))
+    return Readout(fields, estimate.window, read, sums)
 
 
 class Extras(NamedTuple):
@@ -57,11 +65,11 @@ class Extras(NamedTuple):
     step: float
 
     @classmethod
-    def of(cls, number: int, count: int) -> "Extras":
-        probed = number // gauges.COUNT < max(round(count / _SIMULATIONS_PER_PROBE), 1)
+    def of(cls, number: int, count: int, gauge_count: int) -> "Extras":
+        probed = number // gauge_count < max(round(count / _SIMULATIONS_PER_PROBE), 1)
         turn, place = divmod(number, len(VARIATIONS))
         varied = turn < max(round(count / _SIMULATIONS_PER_VARIATION), 1)
-        gauge = number % gauges.COUNT if probed else None
+        gauge = number % gauge_count if probed else None
         return cls(gauge, VARIATIONS[place] if varied else None, _STEP * (-1) ** turn)
 
     @property
@@ -69,7 +77,7 @@ class Extras(NamedTuple):
         """The places of the probed estimates. Without any, the null one stands in."""
         if self.gauge is None:
             return [NULL]
-        return [_FIRST_PROBE] if self.gauge == gauges.OF_E else [_FIRST_PROBE, _FIRST_PROBE + 1]
+        return [_FIRST_PROBE] if self.gauge in gauges.SCALED else [_FIRST_PROBE, _FIRST_PROBE + 1]
 
 
 @dataclass(frozen=True)
@@ -92,46 +100,49 @@ class Pairs:
 
         `index` is unique to both. `noise`, [y, x, 2], takes the place of ours.
         """
-        patch, texture, extras = footprint.patch, footprint.texture, Extras.of(number, self.count)
-        which, rng = (
-            (self._short_modes, self.seed, index),
-            sky_rng(self.seed, Stream.SPLIT_NOISE, index),
-        )
+        patch, texture = footprint.patch, footprint.texture
+        extras = Extras.of(number, self.count, gauges.count(patch))
+        box, rng = patch.simulator(self.spectra).box, sky_rng(self.seed, Stream.SPLIT_NOISE, index)
         differences = np.moveaxis(texture.draw(patch, rng)[None], -1, 1) if texture else np.zeros(0)
         if texture and noise is None:
             noise = texture.draw(patch, rng)
 
-        def draw(scale: Mapping[str, float | np.ndarray]) -> Sky:
-            ours = float(noise is None)
-            sky = simulate_as_cut(
-                footprint.drawn, *which, stream=Stream.CALIBRATION, scale=scale, noise_scale=ours
-            )
-            return (
-                sky
-                if noise is None
-                else sky._replace(q=sky.q + noise[..., 0], u=sky.u + noise[..., 1])
-            )
+        def draw(scale: Mapping[str, Any], long_kappa: np.ndarray = self.spectra.kappa) -> AnySky:
+            options: dict[str, Any] = {"noise_scale": float(noise is None), "scale": dict(scale)}
+            kappa: np.ndarray | int = 0
+            if self.bands.has_long_kappa:
+                kappa, options["deflection"] = footprint.long_lensing(long_kappa, self.seed, number)
+                short = np.sqrt(1 - long_share(box.ell[box.half]), dtype=np.float32)
+                options["scale"]["kappa"] = scale.get("kappa", 1) * short
+            which = self._short_modes, self.seed, index
+            sky = simulate_as_cut(footprint.drawn, *which, stream=Stream.CALIBRATION, **options)
+            q, u = (0, 0) if noise is None else np.moveaxis(noise, -1, 0)
+            return sky._replace(q=sky.q + q, u=sky.u + u, kappa=sky.kappa + kappa)
 
         def read(qu: np.ndarray) -> Readout:
             return measure(self.estimator, qu, footprint)
 
-        null_qu = draw(_NULL_SCALE).qu
+        null_qu = draw(_NULL_SCALE).observed
         null, sky = read(null_qu), draw({})
         long_alpha = footprint.long_modes(self.spectra.alpha, self.seed, number)
         turned = rotate(sky.q + 1j * sky.u, long_alpha)
         truth = {"alpha": sky.alpha + long_alpha, "kappa": sky.kappa, "tau": sky.tau}
-        found = [null, read(np.stack([turned.real, turned.imag], axis=-1)), null.showing(truth)]
-        if extras.gauge == gauges.OF_E:
-            found.append(read(draw(_NULL_SCALE | {"e": gauges.PROBE_OF_E}).qu))
+        fiducial = sky._replace(q=turned.real, u=turned.imag).observed
+        found = [null, read(fiducial), null.showing(truth)]
+        if extras.gauge in gauges.SCALED:
+            louder = {gauges.SCALED[extras.gauge]: gauges.PROBE_FACTOR}
+            found.append(read(draw(_NULL_SCALE | louder).observed))
         elif extras.gauge is not None:
             # Both signs, so that the probe's product with the sky cancels.
-            probe = gauges.probe_of_b(extras.gauge, patch, *which)
+            probe = gauges.probe(extras.gauge, self.estimator, patch, self.seed, index)
             found += [read(null_qu + probe), read(null_qu - probe)]
         if extras.variation:
-            box, (name, low, high) = patch.simulator(self.spectra).box, extras.variation
+            name, low, high = extras.variation
             inside = ((low <= box.ell) & (box.ell < high))[box.half]
             factors = np.sqrt(1 + extras.step * inside, dtype=np.float32)
-            varied = draw(_NULL_SCALE | {"e" if name == "ee" else name: factors})
-            found += [read(varied.qu), null.showing(truth | {"kappa": varied.kappa})]
+            more = extras.step * (name == "kappa") * (low <= ELL) * (high > ELL)
+            scale = _NULL_SCALE | {"e" if name == "ee" else name: factors}
+            varied = draw(scale, self.spectra.kappa * (1 + more))
+            found += [read(varied.observed), null.showing(truth | {"kappa": varied.kappa})]
         of_splits = split_sums(null_qu, differences, footprint, self.estimator.spectra)
         return footprint.products(found, self.bands, of_splits), null

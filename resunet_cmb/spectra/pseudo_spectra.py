@@ -1,7 +1,7 @@
-"""The power of windowed maps in bands: piece by piece in the plane, and α's longest modes whole.
+"""The power of windowed maps in bands: piece by piece in the plane, and the longest modes whole.
 
 Modes longer than a piece carry most of what a map knows of birefringence, so for L below 100 the
-pieces' α is gathered in spherical harmonics.
+pieces' α is gathered in spherical harmonics. So is κ, on large maps with temperature.
 """
 
 import hashlib
@@ -13,24 +13,26 @@ from typing import NamedTuple
 import ducc0
 import numpy as np
 from scipy import ndimage
+from scipy.interpolate import RectBivariateSpline
 
 from resunet_cmb.common import fourier
 from resunet_cmb.common.flat_skies import DISTORTIONS, Stream, sky_rng
 from resunet_cmb.common.geometry import cosine_ramp
 from resunet_cmb.common.geometry.harmonics import degrees_and_orders, synthesis_at, transpose_at
 from resunet_cmb.common.instrument import Curve
+from resunet_cmb.common.theory import ELL
 from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.spectra.bands import Bands, Ranges, averaging
 from resunet_cmb.survey.pieces import Piece
 from resunet_cmb.survey.texture import Texture
 
-_HANDOVER = (60, 140)  # simulated α is drawn on the sphere below this, and on each piece above
+_HANDOVER = (60, 140)  # simulated modes are drawn on the sphere below this, and on each piece above
 _SOFT_EDGE = 3.0  # pixels
 _CELL = 4  # pixels on a side that share a place on the sphere
 
 
 def long_share(ell: np.ndarray) -> np.ndarray:
-    """The share of α's power at each ℓ that is drawn on the sphere."""
+    """The share of the power at each ℓ that is drawn on the sphere."""
     low, high = _HANDOVER
     return cosine_ramp((high - ell) / (high - low))
 
@@ -53,7 +55,7 @@ class Products(NamedTuple):
     """What several estimates of one sky add up to, over its pieces."""
 
     flat: np.ndarray  # [estimate, estimate, band]
-    harmonics: np.ndarray  # [estimate + window, coefficient] of α
+    harmonics: np.ndarray  # [estimate of α + any of κ + window, coefficient]
     gauges: np.ndarray  # [estimate, gauge]
     null_sums: np.ndarray  # [estimate, test, band]
     splits: np.ndarray  # [difference, sum]
@@ -65,18 +67,22 @@ class Products(NamedTuple):
         """Each pair of estimates' cross power in each band."""
         gram = self.flat.copy()
         for band, modes in zip(
-            np.flatnonzero(bands.on_sphere), self.long_alpha(bands), strict=True
+            np.flatnonzero(bands.on_sphere), self.long_modes(bands), strict=True
         ):
             gram[..., band] = modes @ modes.T
         return gram
 
-    def long_alpha(self, bands: Bands) -> list[np.ndarray]:
-        """The real modes of each band on the sphere, [estimate, mode], less the uniform α."""
+    def long_modes(self, bands: Bands) -> list[np.ndarray]:
+        """The real modes of each band on the sphere, [estimate, mode], less the uniform part."""
         window, alm = self.harmonics[-1], self.harmonics[:-1].astype(complex)
         alm -= np.outer(alm[:, 0] / window[0], window)
+        of_field = dict(
+            zip(DISTORTIONS, alm.reshape(-1, len(self.flat), len(window)), strict=False)
+        )
+        places = _coefficients(bands.sphere_ranges, bands.sphere_lmax)
         return [
-            (alm.take(own, 1) * weight).view(float)
-            for own, weight in _coefficients(bands.sphere_ranges, bands.sphere_lmax)
+            (of_field[name].take(own, 1) * weight).view(float)
+            for name, (own, weight) in zip(bands.field[bands.on_sphere], places, strict=True)
         ]
 
 
@@ -141,13 +147,27 @@ class Footprint:
 
     def long_modes(self, cl: np.ndarray, seed: int, number: int) -> np.ndarray:
         """This piece's part of one sphere of α, with the modes that the flat skies leave out."""
-        ell, m = degrees_and_orders(_HANDOVER[1])
-        parts = sky_rng(seed, Stream.LONG_MODES, number).standard_normal((2, len(ell)))
-        white = np.where(m > 0, (parts[0] + 1j * parts[1]) / math.sqrt(2), parts[0])
-        alm = white * np.sqrt(cl[ell] * long_share(ell))
-        values = synthesis_at(alm, _HANDOVER[1], self.places)
+        values = self._on_cells(cl, sky_rng(seed, Stream.LONG_MODES, number))
         y, x = (np.arange(n) // _CELL for n in self.patch.grid.shape)
-        return values.reshape(y[-1] + 1, x[-1] + 1)[np.ix_(y, x)].astype(np.float32)
+        return values[np.ix_(y, x)].astype(np.float32)
+
+    def long_lensing(self, cl: np.ndarray, seed: int, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """The same of κ = -∇²φ / 2, and its deflection ∇φ in pixels, [(y, x), y, x]."""
+        grid = self.patch.grid
+        potential = 4 * cl / np.maximum(ELL * (ELL + 1), 1) ** 2 / grid.step**4
+        values = self._on_cells(potential, sky_rng(seed, Stream.LONG_LENSING, number))
+        y, x = (np.arange(n) for n in grid.shape)
+        middles = (np.bincount(at // _CELL, at) / np.bincount(at // _CELL) for at in (y, x))
+        phi = RectBivariateSpline(*middles, values, [0, y[-1], 0, x[-1]], kx=5, ky=5)
+        kappa = -(phi(y, x, 2, 0) + phi(y, x, 0, 2)) / 2
+        return kappa.astype(np.float32), np.array([phi(y, x, 1, 0), phi(y, x, 0, 1)], np.float32)
+
+    def _on_cells(self, cl: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        ell, m = degrees_and_orders(_HANDOVER[1])
+        parts = rng.standard_normal((2, len(ell)))
+        white = np.where(m > 0, (parts[0] + 1j * parts[1]) / math.sqrt(2), parts[0])
+        values = synthesis_at(white * np.sqrt(cl[ell] * long_share(ell)), _HANDOVER[1], self.places)
+        return values.reshape(math.ceil(self.patch.grid.shape[0] / _CELL), -1)
 
     def modes(self, maps: np.ndarray, window: np.ndarray) -> np.ndarray:
         """The `rfft2` of windowed maps where they are owned, less their means under the window."""
@@ -167,8 +187,9 @@ class Footprint:
             for band, row in zip(np.flatnonzero(own), weights, strict=True):
                 parts = (modes.take(row.indices, 1) * np.sqrt(row.data)).view(float)
                 flat[..., band] = parts @ parts.T
-        alphas = (*(readout.fields["alpha"] for readout in found), window)
-        long_modes = [self._harmonics(maps * self.owned, bands.sphere_lmax) for maps in alphas]
+        names = ("alpha", "kappa") if bands.has_long_kappa else ("alpha",)
+        whole = (*(readout.fields[name] for name in names for readout in found), window)
+        long_modes = [self._harmonics(maps * self.owned, bands.sphere_lmax) for maps in whole]
         return Products(
             flat,
             np.array(long_modes, np.complex64),

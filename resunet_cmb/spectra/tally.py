@@ -32,7 +32,7 @@ class Tally:
     def empty(cls, footprints: Sequence[Footprint], count: int) -> "Tally":
         pieces, shape = len(footprints), footprints[0].patch.grid.shape
         return cls(
-            np.zeros((pieces, count, 2, gauges.COUNT)),
+            np.zeros((pieces, count, 2, gauges.count(footprints[0].patch))),
             np.zeros((pieces, len(DISTORTIONS), *shape), np.float32),
             np.zeros((pieces, *shape), np.float32),
         )
@@ -43,7 +43,7 @@ class Tally:
 
     def add(self, place: int, number: int, products: Products, null: Readout) -> None:
         count, read = self.gauges.shape[1], products.gauges
-        probed = read[Extras.of(number, count).probes].mean(0)
+        probed = read[Extras.of(number, count, read.shape[1]).probes].mean(0)
         self.gauges[place, number] = read[NULL], probed - read[NULL]
         self.means[place] += np.array([null.fields[name] for name in DISTORTIONS]) / count
         self.windows[place] = null.window

@@ -74,8 +74,8 @@ class Blender:
         """Threads share out the maps of a batch if there is one piece, and else the pieces."""
         numbers = range(self.mosaic.observation.count)
         jobs: list[tuple[int, Sequence[int]]]
+        self.gains(self.mosaic.central.patch)  # what pieces share is measured now, and only once
         if len(self.mosaic) == 1:
-            self.gains(self.mosaic.central.patch)  # measured once now, not by every thread
             jobs = [(0, [number]) for number in numbers]
         else:
             jobs = [(place, numbers) for place in range(len(self.mosaic))]

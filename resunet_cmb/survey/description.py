@@ -15,8 +15,7 @@ correct for whatever small departure remains.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, reduce
-from typing import NamedTuple
+from functools import cached_property, lru_cache, partial, reduce
 
 import numpy as np
 
@@ -29,22 +28,37 @@ from resunet_cmb.estimators.pure_modes import Modes
 from resunet_cmb.survey.anisotropy import Anisotropy, Sectors
 from resunet_cmb.survey.patchiness import patchiness
 from resunet_cmb.survey.pseudo_power import Correlations, PseudoPower
+from resunet_cmb.survey.temperature_fit import TemperatureFit
+from resunet_cmb.survey.terms import SLOPES, Fit, demanded, levelled, power_law
 
-_SLOPES = (-1.5, -2.0, -2.5, -3.0, -4.0)
-_PIVOT, _LONGEST_MODE = 500.0, 30.0  # of the power law, which is flat on longer scales
-_DEMANDED = 13.0  # the fall in χ² for which a term is freed
+_WHITE_ELL = 500.0  # where the noise is taken as white
 _WORTH_FITTING = 3.0  # deviations, in a linear test of each term
 _BAND_ERROR = 0.02  # of each band's model
 _SKY_B_ERROR = 0.1  # more, of its lensing B, for α, τ and aliasing
+# More still, of B in the bands that end at these ℓ: a few modes of reionization's E leak there.
+_LEAK_ERROR = (70, 120, 190), (1.0, 0.2, 0.0)
 _SHAPE_FROM, _SHAPE_TOLERANCE, _SHAPE_DEVIATIONS = 400, 0.12, 5.0
 _ITERATIONS = 12
-_LEVELS_PER_OCTAVE = 4  # of the excess, so that like tiles share their filters
 
 # The terms are factors on the CMB, more lensing B, the noise, the power law, and more of it in E.
 _CMB, _LENSING, _NOISE, _EXCESS, _EXCESS_E = range(5)
 _STATED = np.array([1.0, 0.0, 1.0, 0.0, 0.0])
 _TRUSTED_TO = np.array([0.015, 0.15, 0.04, 1e-9, 1e-9])
 _FREE = 1e6
+
+_PHRASES = {
+    "excess": (0, "foregrounds or 1/f noise of {} µK² at ℓ = 500"),
+    "patchiness": (0, "patches in that, whose log amplitude scatters by {}"),
+    "aliasing": (0, "white power, as from aliasing, of {} µK²"),
+    "noise_factor": (1, "{} times the stated noise"),
+    "efficiency": (1, "{} times the model's E"),
+}
+_TEMPERATURE_PHRASES = {
+    "excess": (0, "foregrounds or 1/f noise in T of {} µK² at ℓ = 500"),
+    "sources": (0, "point sources of {} µK² in T"),
+    "noise_factor": (1, "{} times the stated noise in T"),
+    "efficiency": (1, "{} times the model's T"),
+}
 
 
 @dataclass(frozen=True)
@@ -65,6 +79,7 @@ class Description:
     excess_ee: float = 1.0  # the excess in E over that in B
     patchiness: float = 0.0  # of the excess, as `Experiment` has it
     aliasing: float = 0.0  # the white C_ℓ that coarse pixels make of shorter modes
+    temperature: TemperatureFit | None = None
 
     @property
     def misfit(self) -> str:
@@ -73,7 +88,7 @@ class Description:
         off = (self.l_min >= _SHAPE_FROM) & (abs(ratio - 1) > _SHAPE_TOLERANCE)
         deviations = off * abs(self.measured[0] - self.fitted[0]) / self.sigma[0]
         if not np.any(deviations > _SHAPE_DEVIATIONS):
-            return ""
+            return self.temperature.misfit if self.temperature else ""
         at = deviations.argmax()
         return (
             f"At ℓ = {self.l_min[at]:.0f}–{self.l_max[at]:.0f} the map has {ratio[at]:.2f} times "
@@ -84,7 +99,7 @@ class Description:
     def with_excess(self, experiment: Experiment) -> Experiment:
         if not self.excess and not self.aliasing:
             return experiment
-        power = self.excess * _power_law(EXCESS_ELL, self.slope) + self.aliasing
+        power = self.excess * power_law(EXCESS_ELL, self.slope) + self.aliasing
         return replace(
             experiment,
             excess=Curve.of(EXCESS_ELL, power),
@@ -100,28 +115,15 @@ class Description:
 
 def summary(descriptions: list[Description]) -> str:
     """What the pieces showed beyond what was stated, or nothing."""
-
-    phrases = {
-        "excess": (0, "foregrounds or 1/f noise of {} µK² at ℓ = 500"),
-        "patchiness": (0, "patches in that, whose log amplitude scatters by {}"),
-        "aliasing": (0, "white power, as from aliasing, of {} µK²"),
-        "noise_factor": (1, "{} times the stated noise"),
-        "efficiency": (1, "{} times the model's E"),
-    }
     found, tiles = [], len(descriptions)
-    for name, (stated, phrase) in phrases.items():
-        if values := [value for d in descriptions if (value := getattr(d, name)) != stated]:
-            ends = dict.fromkeys(f"{value:.3g}" for value in (min(values), max(values)))
-            some = f" in {len(values)} of {tiles} tiles" if tiles > 1 else ""
-            found.append(phrase.format(" to ".join(ends)) + some)
+    of_t = [one.temperature for one in descriptions if one.temperature]
+    for fits, phrases in ((descriptions, _PHRASES), (of_t, _TEMPERATURE_PHRASES)):
+        for name, (stated, phrase) in phrases.items():
+            if values := [value for fit in fits if (value := getattr(fit, name)) != stated]:
+                ends = dict.fromkeys(f"{value:.3g}" for value in (min(values), max(values)))
+                some = f" in {len(values)} of {tiles} tiles" if tiles > 1 else ""
+                found.append(phrase.format(" to ".join(ends)) + some)
     return "; ".join(found)
-
-
-class _Fit(NamedTuple):
-    chi2: float
-    terms: np.ndarray
-    slope: int  # its place in _SLOPES
-    model: np.ndarray
 
 
 @lru_cache(maxsize=2)
@@ -134,7 +136,7 @@ def _parts(experiment: Experiment, grid: Flat, spectra: Spectra) -> np.ndarray:
     )
     beam = experiment.transfer(ell) ** 2 * of_sky
     cmb = (np.interp(ell, ELL, cl) * beam for cl in (spectra.ee_lensed, spectra.bb_lensed))
-    laws = (_power_law(ell.astype(np.float32), slope) * of_sky for slope in _SLOPES)
+    laws = (power_law(ell.astype(np.float32), slope) * of_sky for slope in SLOPES)
     return np.array([*cmb, experiment.noise_power(ell) * of_noise, *laws], np.float32)
 
 
@@ -151,7 +153,7 @@ class _Model:
     def __init__(self, patch: Patch, spectra: Spectra) -> None:
         self.power = power = PseudoPower(patch)
         self._patch, self._spectra, experiment = patch, spectra, patch.experiment
-        self.white = float(experiment.noise_power(np.array(_PIVOT))) * power.unevenness
+        self.white = float(experiment.noise_power(np.array(_WHITE_ELL))) * power.unevenness
         self.on_modes = power.expect(_as_stated(experiment, power.plane, spectra, power.unevenness))
         self.sectors = Sectors(patch, self.on_modes, power.freedom_per_mode)
         self.stated = power.in_bands(self.on_modes).ravel() + 1e-30
@@ -160,7 +162,10 @@ class _Model:
         # A unit of each power law doubles the band in which it shows most.
         self.units = 1 / np.max(untapered[3:] / self.stated, axis=1, initial=1e-30)
         self._rough = self._as_templates(untapered)
-        self._sky_b_error = _SKY_B_ERROR * untapered[1]
+        leak_error = np.interp(power.l_max, *_LEAK_ERROR)
+        self._sky_b_error = (
+            _SKY_B_ERROR * untapered[1] + np.append(0 * ee, leak_error) * self.stated
+        )
 
     @cached_property
     def templates(self) -> np.ndarray:
@@ -192,12 +197,12 @@ class _Model:
         rows = np.linalg.solve(scaled, (terms / self.stated).T).T / self.stated
         return rows / np.sqrt(np.maximum((rows * terms).sum(1, keepdims=True), 1e-30))
 
-    def fit(self, measured: np.ndarray, maps: int, free: frozenset[int]) -> _Fit:
-        slopes = range(len(_SLOPES)) if _EXCESS in free else [0]
+    def fit(self, measured: np.ndarray, maps: int, free: frozenset[int]) -> Fit:
+        slopes = range(len(SLOPES)) if _EXCESS in free else [0]
         fits = (self._fit(measured, maps, free, slope) for slope in slopes)
         return min(fits, key=lambda fit: fit.chi2)
 
-    def _fit(self, measured: np.ndarray, maps: int, free: frozenset[int], slope: int) -> _Fit:
+    def _fit(self, measured: np.ndarray, maps: int, free: frozenset[int], slope: int) -> Fit:
         """Least squares with the errors of the last round's model, which maximises likelihood."""
         templates = self.templates[slope]
         precision = np.array([_FREE if k in free else s for k, s in enumerate(_TRUSTED_TO)]) ** -2
@@ -214,7 +219,7 @@ class _Model:
         ratio = np.maximum(measured / model, 1e-30)
         modes = 2 * model**2 / self.variance(model, maps)
         chi2 = modes @ (ratio - 1 - np.log(ratio)) + precision @ (terms - _STATED) ** 2
-        return _Fit(float(chi2), terms, slope, model)
+        return Fit(float(chi2), terms, slope, model)
 
 
 _model = lru_cache(maxsize=4)(_Model)
@@ -230,7 +235,8 @@ def describe(
     fitted, found = model.stated, {}
     departures = model.tests(count) @ (measured - model.stated)
     if measured.size and (not noise_is_stated or abs(departures).max() > _WORTH_FITTING):
-        free, fit = _demanded(model, measured, count, set() if noise_is_stated else {_NOISE})
+        always = set() if noise_is_stated else {_NOISE}
+        free, fit = demanded(partial(model.fit, measured, count), {_CMB, _NOISE, _EXCESS}, always)
         fitted = fit.model if free else fitted
         if _CMB in free:
             found["efficiency"] = round(float(fit.terms[_CMB]) ** 0.5, 2)
@@ -241,10 +247,9 @@ def describe(
             else:
                 found["noise_factor"] = float(f"{fit.terms[_NOISE] ** 0.5:.3g}")
         if _EXCESS in free and fit.terms[_EXCESS] > 0:
-            octaves = np.log2(fit.terms[_EXCESS] * model.units[fit.slope])
-            found["excess"] = 2 ** (round(_LEVELS_PER_OCTAVE * octaves) / _LEVELS_PER_OCTAVE)
+            found["excess"] = levelled(fit.terms[_EXCESS] * model.units[fit.slope])
             found["excess_ee"] = 1 + round(2 * fit.terms[_EXCESS_E] / fit.terms[_EXCESS]) / 2
-            found["slope"] = _SLOPES[fit.slope]
+            found["slope"] = SLOPES[fit.slope]
     sigma = np.sqrt(model.variance(fitted, count))
     description = Description(
         l_min=model.power.l_min,
@@ -269,22 +274,3 @@ def surprise(maps: list[Modes], patch: Patch, spectra: Spectra) -> float:
     expected = model.on_modes[1] + _BAND_ERROR * model.white + 1e-30
     used = patch.grid.ell[patch.grid.half] > _SHAPE_FROM
     return float(np.sum((measured / expected + np.log(expected))[used]))
-
-
-def _demanded(
-    model: _Model, measured: np.ndarray, maps: int, always: set[int]
-) -> tuple[frozenset[int], _Fit]:
-    """Free every term, and then fix again, one by one, those that the map can do without."""
-    free = frozenset({_CMB, _NOISE, _EXCESS})
-    best = model.fit(measured, maps, free)
-    while free - always:
-        fits = {term: model.fit(measured, maps, free - {term}) for term in sorted(free - always)}
-        term = min(fits, key=lambda term: fits[term].chi2)
-        if fits[term].chi2 - best.chi2 > _DEMANDED:
-            break
-        free, best = free - {term}, fits[term]
-    return free, best
-
-
-def _power_law(ell: np.ndarray, slope: float) -> np.ndarray:
-    return (np.maximum(ell, _LONGEST_MODE) / _PIVOT) ** slope

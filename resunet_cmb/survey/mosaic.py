@@ -21,6 +21,7 @@ from resunet_cmb.survey.description import Description, describe, summary, surpr
 from resunet_cmb.survey.observation import Observation
 from resunet_cmb.survey.pieces import CHECKED_MAPS, Piece, cut_differences, lay_out
 from resunet_cmb.survey.split_noise import with_measured_noise, without_sky
+from resunet_cmb.survey.temperature_fit import TemperatureFit, fit_temperature, require_correlated
 from resunet_cmb.survey.texture import Texture
 
 FEWEST_SEEN = 400  # pixels: less than a square degree holds nothing to measure
@@ -35,6 +36,7 @@ class Mosaic:
 
     def __init__(self, observation: Observation, spectra: Spectra) -> None:
         self.spectra, self.stated = spectra, observation
+        self._t_levels: TemperatureFit | None = None
         self._lay_out(observation)
         if observation.differences is not None:
             self._take_noise_from_the_splits()
@@ -107,6 +109,11 @@ class Mosaic:
         return [self._described[place][0] for place in sorted(self._described)]
 
     @property
+    def patches(self) -> list[Patch]:
+        """Of the same pieces."""
+        return [self._described[place][1] for place in sorted(self._described)]
+
+    @property
     def misfit(self) -> str:
         """What the first piece that its model does not fit has wrong, or nothing."""
         return next(filter(None, (found.misfit for found in self.descriptions)), "")
@@ -148,7 +155,8 @@ class Mosaic:
         self._kept = dict(tried)
         if not _is_usable(tried[0][1]):
             raise ValueError(
-                "Too little of this map is seen in one piece: it needs about a square degree."
+                "Too little of this map is seen in one piece: it needs about a square degree, "
+                "and more if its beam is wide."
             )
 
     def _first_described(self) -> Piece:
@@ -166,7 +174,7 @@ class Mosaic:
         """Those of the maps that are checked, as `split_noise` takes them."""
         numbers = range(min(self.observation.count, CHECKED_MAPS))
         cuts = ((cut_differences(self.observation, piece, n), piece.cut(n)) for n in numbers)
-        return np.concatenate([without_sky(*pair, piece.patch) for pair in cuts])
+        return np.concatenate([without_sky(d, qu[..., :2], piece.patch) for d, qu in cuts])
 
     def _with_split_noise(self, piece: Piece) -> Patch:
         if self.observation.differences is None:
@@ -188,8 +196,37 @@ class Mosaic:
         for power in measured:
             require_levels(power, patch)
         experiment = description.with_levels(experiment)
-        same = experiment == patch.experiment
-        return description, patch if same else replace(patch, experiment=experiment)
+        if experiment != patch.experiment:
+            patch = replace(patch, experiment=experiment)
+        if self.observation.temperature is None:
+            return description, patch
+        fit, patch = self._describe_temperature(piece, patch, self.observation.temperature.lmax)
+        return replace(description, temperature=fit), patch
+
+    def _describe_temperature(
+        self, piece: Piece, patch: Patch, lmax: float
+    ) -> tuple[TemperatureFit, Patch]:
+        """The first piece, which is described before any other, sets the efficiency of all."""
+        stated, is_first = piece.patch.temperature, self._t_levels is None
+        assert stated is not None
+        maps = [piece.cut(n) for n in range(min(self.observation.count, CHECKED_MAPS))]
+
+        def fitted_with(fit: TemperatureFit) -> Patch:
+            own = replace(stated, experiment=fit.applied_to(stated.experiment))
+            return replace(patch, temperature=own)
+
+        levels = self._t_levels or TemperatureFit()
+        fit = fit_temperature(
+            maps, fitted_with(levels), self.spectra, lmax, efficiency_too=is_first
+        )
+        fit = fit._replace(
+            efficiency=fit.efficiency * levels.efficiency,
+            noise_factor=fit.noise_factor * levels.noise_factor,
+        )
+        if is_first:
+            require_correlated(maps[0], fitted_with(fit), self.spectra, lmax)
+            self._t_levels = TemperatureFit(fit.efficiency, fit.noise_factor)
+        return fit, fitted_with(fit)
 
     def _take_noise_from_the_splits(self) -> None:
         """This level chooses the model. Each piece then measures its own."""

@@ -9,25 +9,35 @@ from typing import Any
 import numpy as np
 
 from resunet_cmb.common.directional import Pattern, Stripes
-from resunet_cmb.common.geometry import PAPER_PIXEL, Flat, Healpix, WcsImage
+from resunet_cmb.common.geometry import Flat, Healpix, WcsImage
 from resunet_cmb.common.instrument import Curve, Experiment, gaussian_beam, white_level
 from resunet_cmb.common.io.curves import CurveSource, read_beams, read_noise_spectrum, read_transfer
 from resunet_cmb.common.io.maps import Columns, read_polarization
 from resunet_cmb.common.io.ordering import require_true_ordering
 from resunet_cmb.common.io.weights import read_fourier_plane, read_ivar, read_mask
 from resunet_cmb.common.notices import note
+from resunet_cmb.common.resolution import ANY_PIXEL
 from resunet_cmb.common.skymap import SkyMap
 from resunet_cmb.common.units import is_number, microkelvin_per, number_in
 from resunet_cmb.survey.companions import Reading, with_splits
 
 LEAST_OCTAVE = 1.5  # lmax over lmin
 _GUESSED_NOISE = 1.0  # µK-arcmin
-_NOMINAL_NOISES = (0.2, 30.0)  # µK-arcmin: the range of the shipped models that have a beam
+_NOMINAL_NOISES = (0.2, 100.0)  # µK-arcmin: the range of the shipped models that have a beam
 _WIDEST_STRIPE = 1000
 _SHORTEST_SIDE = 8  # pixels
 _REFERENCE_ELL = 2000.0  # where a table is compared with a number
+_FAINT_BEAM = 0.1
 _CREDIBLE_DEVIATION = (1.0, 200.0)  # µK in a pixel. The units lie further apart than these.
 _DEVIATION_PER_MEDIAN = 1.48  # of a Gaussian, over its median absolute deviation
+
+
+@dataclass(frozen=True)
+class TemperatureMap:
+    sky: SkyMap  # T in µK. Without weights of its own, it has those of Q and U.
+    experiment: Experiment
+    lmax: float  # beyond which it is not used
+    noise_is_stated: bool  # if not, it is taken to be that of Q and U, over √2
 
 
 @dataclass(frozen=True)
@@ -38,9 +48,10 @@ class Observation:
     reading: Reading
     periodic: bool = False
     pixel_window: bool = False
-    working_pixel: float = PAPER_PIXEL  # arcmin: the side of the pixels that estimators get
+    pixel_range: tuple[float, float] = ANY_PIXEL  # arcmin: of those that the estimator takes
     noise_is_stated: bool = True  # if not, the experiments' is a guess for the map to correct
     differences: np.ndarray | None = None  # of the splits, [k - 1, map, 2, pixel] in µK
+    temperature: TemperatureMap | None = None
 
     def with_noise_times(self, factor: float) -> "Observation":
         """Filters follow any noise, so the nearest model serves for one that was measured."""
@@ -49,7 +60,12 @@ class Observation:
             self.nominal, noise=min(max(self.nominal.noise * factor, quietest), loudest)
         )
         experiment = self.experiment.with_noise_times(factor)
-        return replace(self, experiment=experiment, nominal=nominal, noise_is_stated=True)
+        of_t = self.temperature
+        if of_t and not of_t.noise_is_stated:
+            of_t = replace(of_t, experiment=of_t.experiment.with_noise_times(factor))
+        return replace(
+            self, experiment=experiment, nominal=nominal, noise_is_stated=True, temperature=of_t
+        )
 
     @property
     def count(self) -> int:
@@ -223,8 +239,12 @@ def _evident_unit(sky: SkyMap) -> str:
 
 
 def _width(beam: Curve) -> float:
-    """The FWHM in arcmin of the Gaussian that equals this beam at the reference ℓ."""
-    ell = np.array(_REFERENCE_ELL)
+    """The FWHM in arcmin of the Gaussian that equals this beam at the reference ℓ.
+
+    A wide beam is compared where it has fallen to a tenth, if that comes sooner.
+    """
+    faint = np.array(beam.ell)[(np.array(beam.values) < _FAINT_BEAM) & (np.array(beam.ell) > 2)]
+    ell = np.array(faint.min(initial=_REFERENCE_ELL))
     loss = math.log(max(float(beam(ell)), 1e-30)) / math.log(gaussian_beam(ell, 1.0))
     return round(math.sqrt(max(loss, 0)), 2)
 

@@ -10,20 +10,23 @@ import numpy as np
 from scipy import ndimage
 
 from resunet_cmb.common.directional import Steps
-from resunet_cmb.common.flat_skies import Sky
+from resunet_cmb.common.flat_skies import AnySky
 from resunet_cmb.common.geometry import ARCMIN, Flat, Geometry, Healpix, filter_maps, unit_vectors
 from resunet_cmb.common.geometry.tangent import from_plane, spin_onto_plane
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.notices import note
 from resunet_cmb.common.operators import remap
-from resunet_cmb.common.theory import Spectra
+from resunet_cmb.common.resolution import PIXELS, working_pixel
+from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.interface import Estimate, Patch
+from resunet_cmb.estimators.temperature.theory import LOWEST_MODE
 from resunet_cmb.survey.observation import LEAST_OCTAVE, Observation
 from resunet_cmb.survey.resampling import Resampler
 from resunet_cmb.survey.tiling import Tile, cover
 
 CHECKED_MAPS = 4  # of a batch, which are cut twice: to be described, and to be reconstructed
 _LARGEST_WHOLE = 512  # pixels on a side
+_MOST_OVERSAMPLED = 2  # the working pixel over the side of those that such a map keeps
 _SAMPLED_PIXELS = 400_000  # enough to find a map's outline and its median depth
 _BORDER = 16  # pixels about a tile, so that the fit to its pixels does not wrap around
 _LOWEST_BAND_LIMIT = 500
@@ -45,10 +48,10 @@ class Piece(Protocol):
     patch: Patch
 
     def cut(self, number: int) -> np.ndarray:
-        """Q and U of one map of the batch on the patch, [y, x, 2]."""
+        """Q and U of one map of the batch on the patch, [y, x, 2], and then T if it has any."""
 
     def cut_other(self, qu: np.ndarray) -> np.ndarray:
-        """The same of any other Q and U on the map's pixels, [2, pixel]."""
+        """Any other Q and U on the map's pixels, [2, pixel]."""
 
     def cut_scalar(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A map [pixel] with NaN in its gaps as [y, x], unfiltered; and where it is seen."""
@@ -65,22 +68,23 @@ class Piece(Protocol):
 def lay_out(observation: Observation) -> list[Callable[[], Piece]]:
     """Return what makes each piece, so that only those in use take memory."""
     geometry, experiment = observation.sky.geometry, observation.experiment
-    working = Flat(pixel=observation.working_pixel)
     # A filter needs the gaps and the border filled first, which a tile's resampling does.
     wraps = (
         observation.periodic and experiment.lmax >= _LOWEST_BAND_LIMIT and observation.seen.all()
     )
     if max(geometry.shape) <= _LARGEST_WHOLE and (wraps or not experiment.is_band_limited):
-        orientation = geometry.orientation(working.pixel)
-        if orientation:
-            return [partial(Whole, observation, *orientation)]
+        for pixel in _pixels_to_keep(observation):
+            if orientation := geometry.orientation(pixel):
+                return [partial(Whole, observation, pixel, *orientation)]
+    sample = _sample(observation.seen)
+    sampled = geometry.band_limit(sample)
+    used = _as_used(observation)
+    working = Flat(pixel=working_pixel(*used, sampled=sampled, within=observation.pixel_range))
     if observation.periodic:
         note(
             "Treated the map as cut, which loses a little at its edges. `periodic` needs up to "
             f"{_LARGEST_WHOLE} pixels of {working.pixel:g}′ a side, and no gaps if it is filtered."
         )
-    sample = _sample(observation.seen)
-    sampled = geometry.band_limit(sample)
     lmax = min(sampled, working.nyquist, experiment.lmax)
     if lmax < _LOWEST_BAND_LIMIT or LEAST_OCTAVE * experiment.lmin > lmax:
         raise ValueError(
@@ -88,35 +92,94 @@ def lay_out(observation: Observation) -> list[Callable[[], Piece]]:
             "or more, and 1.5 times `lmin`: pixels of 20′ or less, or Nside 256 or more."
         )
     areas = geometry.areas(sample) / working.step**2
-    experiment = replace(_with_pixel_window(observation, np.nanmedian(areas)), lmax=round(lmax))
-    typical = 1.0 if observation.ivar is None else np.nanmedian(observation.ivar[sample] / areas)
+    side = math.sqrt(np.nanmedian(areas)) * working.pixel
+    observed = [
+        _on_pixels(observation, own, side, round(lmax), sample, areas) for own in _maps(observation)
+    ]
     return [
-        partial(Projected, observation, tile, experiment, typical, working.nyquist / sampled)
+        partial(Projected, observation, tile, working.pixel, observed, working.nyquist / sampled)
         for tile in cover(geometry, sample, working.pixel)
     ]
+
+
+class _Map(NamedTuple):
+    """How Q and U were observed, or how T was."""
+
+    experiment: Experiment
+    seen: np.ndarray
+    ivar: np.ndarray | None
+    typical_depth: float = 1.0  # the median of `ivar`, for the area of a working pixel
+
+
+def _maps(observation: Observation) -> list[_Map]:
+    found = [_Map(observation.experiment, observation.seen, observation.ivar)]
+    if of_t := observation.temperature:
+        ivar = observation.ivar if of_t.sky.ivar is None else of_t.sky.ivar[0]
+        found.append(_Map(of_t.experiment, of_t.sky.seen[0], ivar))
+    return found
+
+
+def _on_pixels(
+    observation: Observation,
+    own: _Map,
+    side: float,
+    lmax: int,
+    sample: np.ndarray,
+    areas: np.ndarray,
+) -> _Map:
+    """For pixels of `side` arcmin that reach `lmax`, a `sample` of which has these `areas`."""
+    own = own._replace(experiment=replace(_windowed(observation, own.experiment, side), lmax=lmax))
+    if own.ivar is None:
+        return own
+    depth = own.ivar[sample] / areas
+    return own._replace(typical_depth=np.nanmedian(depth[depth > 0]))
+
+
+def _as_used(observation: Observation) -> list[Experiment]:
+    of_t = observation.temperature
+    cut = [replace(of_t.experiment, lmax=min(of_t.experiment.lmax, of_t.lmax))] if of_t else []
+    return [observation.experiment, *cut]
+
+
+def _pixels_to_keep(observation: Observation) -> list[float]:
+    """Those on which a small, flat map is not worth resampling."""
+    unlimited = (replace(one, lmax=math.inf) for one in _as_used(observation))
+    coarsest = working_pixel(*unlimited, within=observation.pixel_range)
+    finest = max(observation.pixel_range[0], coarsest / _MOST_OVERSAMPLED)
+    return [pixel for pixel in PIXELS if finest <= pixel <= coarsest]
 
 
 class Whole:
     """A small flat map that already has the networks' pixels, and needs at most mirroring."""
 
-    def __init__(self, observation: Observation, y_step: int, x_step: int, sign: float) -> None:
+    def __init__(
+        self, observation: Observation, pixel: float, y_step: int, x_step: int, sign: float
+    ) -> None:
         self._observation, self._sign = observation, np.float32(sign)
         self._mirror = np.s_[::y_step, ::x_step]
-        shape = observation.sky.geometry.shape
-        depth = observation.seen.astype(np.float32)
-        if observation.ivar is not None:
-            depth = depth * observation.ivar / np.median(observation.ivar[observation.seen])
-        depth = np.where(depth > SHALLOWEST, depth, 0).reshape(shape)[self._mirror]
-        experiment = _with_pixel_window(observation, 1.0)
-        if experiment.is_directional:
-            step = observation.working_pixel * ARCMIN
-            experiment = experiment.along(((y_step * step, 0), (0, x_step * step)))
-        self.patch = levelled_patch(
-            experiment, depth, observation.working_pixel, observation.periodic
-        )
+        shape, step, patches = observation.sky.geometry.shape, pixel * ARCMIN, []
+        for experiment, seen, ivar, _ in _maps(observation):
+            depth = seen.astype(np.float32)
+            if ivar is not None:
+                depth = depth * ivar / np.median(ivar[seen])
+            depth = np.where(depth > SHALLOWEST, depth, 0).reshape(shape)[self._mirror]
+            experiment = _windowed(observation, experiment, pixel)
+            if experiment.is_directional:
+                experiment = experiment.along(((y_step * step, 0), (0, x_step * step)))
+            patches.append(levelled_patch(experiment, depth, pixel, observation.periodic))
+        self.patch = _joined(*patches)
 
     def cut(self, number: int) -> np.ndarray:
-        return self.cut_other(self._observation.sky.values[number])
+        qu, of_t = (
+            self.cut_other(self._observation.sky.values[number]),
+            self._observation.temperature,
+        )
+        if of_t is None:
+            return qu
+        t = of_t.sky.values[number, 0].reshape(self.patch.grid.shape)
+        if of_t.experiment.is_band_limited:
+            t = filter_maps(t, of_t.experiment.band(self.patch.grid.ell))
+        return np.dstack([qu, t[self._mirror]])
 
     def cut_other(self, qu: np.ndarray) -> np.ndarray:
         seen = self.patch.seen
@@ -148,16 +211,11 @@ class Projected:
     """The part of any map that falls on one tile."""
 
     def __init__(
-        self,
-        observation: Observation,
-        tile: Tile,
-        experiment: Experiment,
-        typical_depth: float,
-        spacing: float,
+        self, observation: Observation, tile: Tile, pixel: float, maps: list[_Map], spacing: float
     ) -> None:
-        """`spacing` is the side of the map's pixels over that of the tile's."""
+        """`spacing` is the side of the map's pixels over that of the tile's, which is `pixel`."""
         self._observation, self._tile, geometry = observation, tile, observation.sky.geometry
-        grid = Flat(tile.shape, observation.working_pixel)
+        grid, (experiment, _, ivar, typical_depth) = Flat(tile.shape, pixel), maps[0]
         self._inside = _inside(tile.shape)
         self.owned = tile.owned
         self._cuts: dict[int, np.ndarray] = {}
@@ -172,32 +230,78 @@ class Projected:
         from_middle = abs(points - (np.array(tile.shape) - 1) / 2)
         used = (from_middle < reach).all(1) & (areas > 0)
         variance = None
-        if observation.ivar is not None:
-            variance = typical_depth * areas / observation.ivar[index]
+        if ivar is not None:
+            variance = typical_depth * areas / ivar[index]
             used &= variance < 1 / SHALLOWEST
             variance = variance[used]
         self._index, self._points = index[used], points[used].astype(np.float32)
         self._on_tile = np.flatnonzero((from_middle[used] < reach - _BORDER / 2).all(1))
         spin = spin_onto_plane(tile.axes, vectors[:, used], longitude[used])
         self._spin = (geometry.basis_sign * spin).astype(np.complex64)
-        depth = np.zeros(tile.shape, np.float32)
-        if used.any():
-            bordered, areas = grid.bordered(_BORDER), (areas * scale**2)[used]
-            inside = self._points + _BORDER
-            self._resampler = Resampler(bordered, inside, areas, experiment, spacing)
-            depth = self._resampler.depth(variance)[self._inside]
-        if experiment.is_directional and used.any():
-            places = _places_on_map(geometry, self._index, tile)
-            experiment = experiment.along(_steps(self._points * grid.step, places))
-        self.patch = levelled_patch(experiment, depth, grid.pixel, periodic=False)
+        if not used.any():
+            self.patch = levelled_patch(experiment, np.zeros(tile.shape), pixel, periodic=False)
+            return
+        inside, stretched = self._points + _BORDER, (areas * scale**2)[used]
+        self._resampler = Resampler(grid.bordered(_BORDER), inside, stretched, experiment, spacing)
+        depths = [self._resampler.depth(variance)]
+        if len(maps) > 1:
+            depths.append(self._sample_temperature(maps[1], areas[used], ivar, depths[0]))
+        experiments = [one.experiment for one in maps]
+        if experiment.is_directional:
+            steps = _steps(self._points * grid.step, _places_on_map(geometry, self._index, tile))
+            experiments = [one.along(steps) for one in experiments]
+        pairs = zip(experiments, depths, strict=True)
+        self.patch = _joined(
+            *(levelled_patch(one, d[self._inside], pixel, False) for one, d in pairs)
+        )
+
+    def _sample_temperature(
+        self, own: _Map, areas: np.ndarray, other_ivar: np.ndarray | None, other_depth: np.ndarray
+    ) -> np.ndarray:
+        """Choose T's points among those of Q and U, and return its depth."""
+        shared, seen = self._resampler, own.seen[self._index]
+        self._t_index = self._index[seen]
+        if seen.all():
+            self._t_resampler = shared.for_experiment(own.experiment)
+            if own.ivar is other_ivar:
+                return other_depth
+        elif seen.any():
+            chosen = shared.points[seen], shared.areas[seen]
+            self._t_resampler = Resampler(shared.grid, *chosen, own.experiment, shared.spacing)
+        else:
+            return 0 * other_depth
+        if own.ivar is None:
+            return self._t_resampler.depth(None)
+        return self._t_resampler.depth(own.typical_depth * areas[seen] / own.ivar[self._t_index])
 
     def cut(self, number: int) -> np.ndarray:
-        qu = self._observation.sky.values[number]
-        if number >= CHECKED_MAPS:
-            return self.cut_other(qu)
-        if number not in self._cuts:
-            self._cuts[number] = self.cut_other(qu)
-        return self._cuts[number]
+        if number in self._cuts:
+            return self._cuts[number]
+        cut = self.cut_other(self._observation.sky.values[number])
+        if of_t := self._observation.temperature:
+            cut = np.dstack(
+                [cut, self._cut_temperature(of_t.sky.values[number, 0], of_t.experiment)]
+            )
+        if number < CHECKED_MAPS:
+            self._cuts[number] = cut
+        return cut
+
+    def _cut_temperature(self, t: np.ndarray, experiment: Experiment) -> np.ndarray:
+        if not self._t_index.size:
+            return np.zeros(self._tile.shape, np.float32)
+        resampler, t = self._t_resampler, t.take(self._t_index)
+        # A dipole's slope would make the fit ring at every edge.
+        centred = resampler.points - resampler.points.mean(0, float)
+        t = t - t.mean(dtype=float)
+        t -= centred @ np.linalg.lstsq(centred.T @ centred, centred.T @ t)[0]
+        y, x = (
+            np.indices(resampler.grid.shape)
+            - _BORDER
+            - (np.array(self._tile.shape)[:, None, None] - 1) / 2
+        )
+        stretch = (y * y + x * x) / (2 * self._tile.radius) ** 2
+        on_grid = resampler.to_grid(t.astype(np.float32)).real
+        return _unstretched(on_grid, stretch, experiment, resampler.grid)[self._inside]
 
     def cut_other(self, qu: np.ndarray) -> np.ndarray:
         qu = qu.take(self._index, axis=1)
@@ -255,7 +359,9 @@ def cut_differences(observation: Observation, piece: Piece, number: int) -> np.n
     return np.array([np.moveaxis(piece.cut_other(qu), -1, 0) for qu in differences])
 
 
-def simulate_as_cut(patch: Patch, spectra: Spectra, seed: int, index: int, **options: Any) -> Sky:
+def simulate_as_cut(
+    patch: Patch, spectra: Spectra, seed: int, index: int, **options: Any
+) -> AnySky:
     """A sky that went through the data's steps: `lmin` is applied to what the gaps leave of it.
 
     `lmax` is not, since it is so far from the longest modes that the order makes no difference.
@@ -312,10 +418,25 @@ def _steps(points: np.ndarray, places: np.ndarray) -> Steps:
     return (yy, yx), (xy, xx)
 
 
-def _with_pixel_window(observation: Observation, area: float) -> Experiment:
-    """`area` is that of the map's own pixels, in working pixels."""
-    side = round(math.sqrt(area) * observation.working_pixel, 3)
-    return replace(observation.experiment, pixel_side=side if observation.pixel_window else 0.0)
+def _joined(polarization: Patch, temperature: Patch | None = None) -> Patch:
+    return replace(polarization, temperature=temperature)
+
+
+def _windowed(observation: Observation, experiment: Experiment, side: float) -> Experiment:
+    """`side` is that of the map's own pixels, in arcmin."""
+    return replace(experiment, pixel_side=round(side, 3) if observation.pixel_window else 0.0)
+
+
+def _unstretched(
+    t: np.ndarray, stretch: np.ndarray, experiment: Experiment, grid: Flat
+) -> np.ndarray:
+    """Lengths grow by 1 + ε towards a tile's rim, which T's estimator would take for κ.
+
+    That changes the local spectrum by ε d ln ℓ²C / d ln ℓ, and so much is taken out again.
+    """
+    total = Spectra.of().tt_lensed * experiment.transfer(ELL) ** 2 + experiment.noise_power(ELL)
+    slope = (2 + ELL * np.gradient(np.log(total + 1e-30))) * (ELL > LOWEST_MODE)
+    return t - stretch.astype(np.float32) * filter_maps(t, grid.on_modes(slope / 2))
 
 
 def _offset(mean: np.ndarray) -> np.ndarray:

@@ -9,6 +9,9 @@ areas and d their values,
 where the ratio of noise to signal makes the fit continue smoothly into the gaps.
 """
 
+from copy import copy
+from typing import Self
+
 import ducc0
 import numpy as np
 from scipy import fft
@@ -48,9 +51,19 @@ class Resampler:
         coverage = self._to_modes(self.areas, self._fine)
         self._coverage_modes = coverage[self._coarse_modes]
         self._coverage = fft.ifft2(coverage, norm="forward").real.copy()
+        self._expect(experiment)
+
+    def for_experiment(self, experiment: Experiment) -> Self:
+        """For another map on the same points."""
+        other = copy(self)
+        other._expect(experiment)
+        return other
+
+    def _expect(self, experiment: Experiment) -> None:
+        grid, spacing, spectra = self.grid, self.spacing, Spectra.of()
         self._band = (experiment.band(grid.ell) * grid.resolved).astype(np.float32)
         ell = np.maximum(grid.ell, _LONGEST_MODE)
-        spectrum = Spectra.of().ee_lensed
+        spectrum = spectra.tt_lensed if experiment.is_scalar else spectra.ee_lensed
         signal = np.interp(ell, np.arange(len(spectrum)), spectrum) * experiment.transfer(ell) ** 2
         noise = max(float(experiment.noise_power(np.array(_NOISE_ELL))), _LEAST_NOISE)
         self._penalty = np.minimum(noise / (signal / 2 + 1e-30), _MOST_PENALTY).astype(np.float32)

@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from resunet_cmb.common.geometry import ARCMIN, Geometry, cosine_ramp, unit_vectors
+from resunet_cmb.common.geometry import ARCMIN, PAPER_PIXEL, Geometry, cosine_ramp, unit_vectors
 from resunet_cmb.common.geometry.tangent import angles_of, axes_at, from_plane, onto_plane
 
-LARGEST_CELL = 400  # pixels: 15.6°, over which the scale changes by 1%
+LARGEST_CELL = 400 * PAPER_PIXEL * ARCMIN  # 15.6°, over which the scale changes by 1%
 _MARGIN = 24  # pixels by which a tile reaches into its neighbour's cell
 _UNTRUSTED = 8  # pixels at a tile's rim that a neighbour replaces
 _CENTRED = 0.2  # the length of the mean direction, above which a map has a middle
@@ -67,7 +67,7 @@ def cover(geometry: Geometry, seen: np.ndarray, pixel: float) -> list[Tile]:
     # A map that circles the sky has no middle to put on the equator.
     frame = axes_at(*angles_of(mean)) if np.linalg.norm(mean) > _CENTRED else np.eye(3)
     latitude, longitude = angles_of(frame @ vectors)
-    size = LARGEST_CELL / radius
+    size = LARGEST_CELL / geometry.radius
     rows = _split(latitude, size)
     found, reach = [], np.zeros(2)
     for bottom, top, row_middle in rows:

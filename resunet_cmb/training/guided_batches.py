@@ -19,10 +19,11 @@ from resunet_cmb.common.flat_skies import (
 from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import PAPER_BEAMS, Experiment
 from resunet_cmb.common.learning.recipe import Batch
+from resunet_cmb.common.resolution import PAPER_ONLY, working_pixel
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.guided.canvas import Canvas
 from resunet_cmb.estimators.guided.guide import Guide, make_guide, table_index
-from resunet_cmb.training.plan import WIDEST_BEAM
+from resunet_cmb.training.plan import WIDEST_NARROW_BEAM
 
 ROTATION_SCATTER = math.radians(0.4)
 NULL_FRACTION = 0.1
@@ -34,17 +35,32 @@ _EDGE_REACH = (0.15, 0.5)  # of a survey's edge from the patch's middle, in side
 _DEPTH_WAVENUMBER = 5  # its deviation, in radians across the patch
 _DEPTH_CONTRAST = (0.3, 1.0)  # the amplitude of that wave in log depth
 _LEVELS_PER_OCTAVE = 1.5  # of noise
+_MAP_LIMITS = (1640, 820, 2300, 1640, math.inf)  # the ℓ that such maps reach
 _KINDS = ("cut", "periodic", "cut", "holes", "cut", "holes and uneven")
 
 
 def experiments_between(lowest: float, highest: float) -> list[Experiment]:
     """Noise levels spread evenly in their logarithm, with assorted beams, and the paper's."""
-    levels = np.geomspace(
-        lowest, highest, 2 + round(_LEVELS_PER_OCTAVE * math.log2(highest / lowest))
-    )
-    beams = (1.4, WIDEST_BEAM, 2.2, 3.5)
+    levels = _noise_levels(lowest, highest)
+    beams = (1.4, WIDEST_NARROW_BEAM, 2.2, 3.5)
     spread = [Experiment(float(n), beams[i % len(beams)]) for i, n in enumerate(levels)]
     return spread + 2 * [Experiment.of(n) for n in PAPER_BEAMS if lowest <= n <= highest]
+
+
+def wide_experiments(lowest: float, highest: float, widest: float) -> list[Experiment]:
+    """Each noise level with three wide beams, and with a narrow one, mostly on coarse pixels."""
+    found = []
+    for turn, noise in enumerate(_noise_levels(lowest, highest).tolist()):
+        shares = (np.arange(3) + turn % 3 / 2) / 3
+        beams = WIDEST_NARROW_BEAM * (widest / WIDEST_NARROW_BEAM) ** shares
+        found += [Experiment(noise, beam) for beam in beams.tolist()]
+        found.append(Experiment(noise, 2.0, lmax=_MAP_LIMITS[turn % len(_MAP_LIMITS)]))
+    return found
+
+
+def _noise_levels(lowest: float, highest: float) -> np.ndarray:
+    count = 2 + round(_LEVELS_PER_OCTAVE * math.log2(highest / lowest))
+    return np.geomspace(lowest, highest, count)
 
 
 def random_holes(shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
@@ -75,6 +91,8 @@ class GuidedBatches:
     spectra: Spectra
     stages: int
     seed: int
+    beam_floor: float = 0.0
+    pixel_range: tuple[float, float] = PAPER_ONLY
     masks: Stream = Stream.MASKS  # of the holes, the depths and their extra noise
 
     def simulated(
@@ -88,7 +106,7 @@ class GuidedBatches:
             examples = []
             for index in range(step * size, (step + 1) * size):
                 kind = _KINDS[index % len(_KINDS)]
-                simulator = _simulator(experiment, self.spectra, self.canvas, kind == "periodic")
+                simulator = self._simulator(experiment, periodic=kind == "periodic")
                 sky = simulator.sky(self.seed, index, stream=stream)
                 examples.append(self._example(sky, experiment, index, kind))
             yield self._batch(examples, experiment)
@@ -114,18 +132,36 @@ class GuidedBatches:
             depth = random_holes(sky.q.shape, rng) if "holes" in kind else np.ones(sky.q.shape)
             if "uneven" in kind:
                 uneven = _random_depth(sky.q.shape, rng)
-                extra = draw_noise(experiment, canvas.patch, rng=rng) * np.sqrt(1 / uneven - 1)
+                extra = draw_noise(experiment, self._grid(experiment), rng=rng) * np.sqrt(
+                    1 / uneven - 1
+                )
                 qu, depth = qu + np.moveaxis(extra, 0, -1), depth * uneven
             qu, weights = np.pad(qu, [*canvas.margins, (0, 0)]), canvas.weights(depth)
         return qu, weights, np.stack(np.broadcast_arrays(truth, canvas.window(weights)), -1)
 
     def _batch(self, examples: Sequence[tuple[np.ndarray, ...]], experiment: Experiment) -> Batch:
         qu, weights, truth = (np.array(part, np.float32) for part in zip(*examples, strict=True))
-        guide = make_guide(experiment, self.spectra, self.canvas.patch.pixel, self.stages)
+        pixel = self._grid(experiment).pixel
+        guide = make_guide(experiment, self.spectra, pixel, self.stages, self.beam_floor)
         importance = np.broadcast_to(_importance(guide, self.canvas.patch), truth.shape[:-1])
         targets = np.concatenate([truth, importance[..., None]], -1, dtype=np.float32)
         inputs = {"qu": qu, "weights": weights, **guide.for_batch(len(qu))}
         return inputs, dict(zip(FIELDS, targets.swapaxes(0, 1), strict=True))
+
+    def _grid(self, experiment: Experiment) -> Flat:
+        return replace(self.canvas.patch, pixel=working_pixel(experiment, within=self.pixel_range))
+
+    def _simulator(self, experiment: Experiment, *, periodic: bool) -> Simulator:
+        """A periodic sky fills the whole canvas, and so stands for the inside of a large map."""
+        grid = self._grid(experiment)
+        return shared_simulator(
+            experiment,
+            self.spectra,
+            replace(grid, shape=self.canvas.shape) if periodic else grid,
+            periodic,
+            null_fraction=NULL_FRACTION,
+            rotation_scatter=ROTATION_SCATTER,
+        )
 
 
 def _importance(guide: Guide, grid: Flat) -> np.ndarray:
@@ -133,18 +169,3 @@ def _importance(guide: Guide, grid: Flat) -> np.ndarray:
     recovered = np.concatenate([1 - guide.unknown[-1], np.ones_like(guide.unknown[-1, :1])])
     weights = np.array([[_FIELD_WEIGHTS[name]] for name in FIELDS])
     return (weights / np.maximum(recovered, _LEAST_RECOVERED))[:, table_index(grid)]
-
-
-def _simulator(
-    experiment: Experiment, spectra: Spectra, canvas: Canvas, periodic: bool
-) -> Simulator:
-    """A periodic sky fills the whole canvas, and so also stands for the inside of a large map."""
-    grid = replace(canvas.patch, shape=canvas.shape) if periodic else canvas.patch
-    return shared_simulator(
-        experiment,
-        spectra,
-        grid,
-        periodic,
-        null_fraction=NULL_FRACTION,
-        rotation_scatter=ROTATION_SCATTER,
-    )

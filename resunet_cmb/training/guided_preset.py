@@ -14,7 +14,7 @@ from resunet_cmb.common.io.datasets.header import Example
 from resunet_cmb.common.learning.recipe import Batch, Recipe, Schedule
 from resunet_cmb.estimators.guided.canvas import Canvas
 from resunet_cmb.evaluation.stored_skies import as_skies
-from resunet_cmb.training.guided_batches import GuidedBatches, experiments_between
+from resunet_cmb.training.guided_batches import GuidedBatches, experiments_between, wide_experiments
 from resunet_cmb.training.plan import Plan
 
 if TYPE_CHECKING:
@@ -37,6 +37,10 @@ _RECIPES_FROM_NOISE = {
     _SILENT: _USUAL.changed(stages=12, order=2, learning_rate=0.012),
     0.0: _USUAL.changed(stages=18, order=2, learning_rate=0.012),
 }
+_WIDE = replace(
+    _USUAL, architecture=_USUAL.architecture | {"beam_floor": 0.06}, learning_rate=0.012
+)
+_WIDE_AND_QUIET = _WIDE.changed(stages=10)
 
 
 class GuidedLesson:
@@ -44,19 +48,30 @@ class GuidedLesson:
         self.plan = plan
         self.noise = plan.noise_range[0] if plan.noise_range else plan.experiment.noise
         recipe = next(one for least, one in _RECIPES_FROM_NOISE.items() if self.noise >= least)
+        if plan.is_wide:
+            recipe = _WIDE_AND_QUIET if self.noise < _QUIET else _WIDE
         recipe = recipe.changed(batch_size=recipe.batch_size * plan.devices.replicas)
         self.recipe = recipe.changed(stages=plan.stages, **plan.changes)
-        stages = self.recipe.architecture["stages"]
-        self.batches = GuidedBatches(Canvas(Flat(), plan.periodic), plan.spectra, stages, plan.seed)
+        settings, canvas = self.recipe.architecture, Canvas(Flat(), plan.periodic)
+        self.batches = GuidedBatches(
+            canvas,
+            plan.spectra,
+            settings["stages"],
+            plan.seed,
+            settings.get("beam_floor", 0.0),
+            plan.pixel_range,
+        )
         self.experiments = [plan.experiment]
-        if plan.noise_range:
+        if plan.noise_range and plan.is_wide:
+            self.experiments = wide_experiments(*plan.noise_range, plan.beam_range[1])
+        elif plan.noise_range:
             self.experiments = experiments_between(*plan.noise_range)
 
     def build(self) -> "keras.Model":
         from resunet_cmb.estimators.guided.network import GuidedNetwork
 
         network = GuidedNetwork(**self.recipe.architecture)
-        if self.noise < _QUIET:
+        if self.noise < _QUIET and not self.plan.is_wide:
             network.stages.start_cautiously()
         return network
 
@@ -88,7 +103,7 @@ class GuidedLesson:
 
         model = GuidedModel(self.recipe.architecture)
         model.network.set_weights(weights)
-        model.set_experiment(self.plan.experiment, self.plan.spectra)
+        model.set_experiment(self.plan.experiment, self.plan.spectra, self.plan.patch.grid.pixel)
         return model
 
     def _stored(self, batches: GuidedBatches, batch: Example, step: int) -> Batch:

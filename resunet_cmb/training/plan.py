@@ -12,13 +12,14 @@ from resunet_cmb.common.io.curves import chosen_spectra
 from resunet_cmb.common.io.datasets import Dataset
 from resunet_cmb.common.learning.devices import Devices
 from resunet_cmb.common.learning.recipe import QUICK
+from resunet_cmb.common.resolution import ANY_PIXEL, PAPER_ONLY, working_pixel
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.estimators.record import ARCHITECTURES, ModelRecord
 from resunet_cmb.evaluation.stored_skies import open_skies, recorded_spectra
 from resunet_cmb.models import Trained, choose_model, open_model
 
-WIDEST_BEAM = 5.0  # arcmin: a run over a range of noise also covers the beams up to this
+WIDEST_NARROW_BEAM = 5.0  # arcmin. Models for wider ones work on coarser pixels.
 _FEWEST_SKIES = 3
 _AUTHORS_ALPHA_AMPLITUDE = 0.12**2  # deg², in their code. Their paper rounds it.
 
@@ -29,7 +30,7 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "guided": Preset(periodic=False, own_options=("stages", "noise_range")),
+    "guided": Preset(periodic=False, own_options=("stages", "noise_range", "widest_beam")),
     "paper": Preset(
         periodic=True,
         own_options=("outputs", "skies", "recipe", "crop", "refine", "teacher", "r2_weight"),
@@ -49,6 +50,7 @@ class Plan:
     data: Dataset | None = None
     test_skies: int = 1000
     noise_range: tuple[float, float] | None = None
+    widest_beam: float | None = None  # arcmin, of a run over a range of noise
     stages: int | None = None
     recipe: str | None = None
     crop: int | None = None
@@ -85,6 +87,8 @@ class Plan:
         lowest, highest = self.noise_range or (0, math.inf)
         if not lowest <= self.experiment.noise <= highest:
             raise ValueError(f"`noise` must lie in `noise_range`, {lowest:g} to {highest:g}.")
+        if self.widest_beam and not self.noise_range:
+            raise ValueError("`widest_beam` is for a run over a `noise_range`.")
         if self.skies is not None and self.skies < _FEWEST_SKIES:
             raise ValueError("`skies` must be 3 or more, to train, validate and test.")
         if self.test_skies < _FEWEST_SKIES:
@@ -109,8 +113,28 @@ class Plan:
         return 1 + (self.refine.record.training.get("round") or 0) if self.refine else 0
 
     @property
+    def beam_range(self) -> tuple[float, float]:
+        beam = self.experiment.beam
+        if not self.noise_range:
+            return beam, beam
+        return 0, max(beam, self.widest_beam or WIDEST_NARROW_BEAM)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.preset == "guided" and self.beam_range[1] > WIDEST_NARROW_BEAM
+
+    @property
+    def pixel_range(self) -> tuple[float, float]:
+        if self.data or not self.is_wide:
+            return PAPER_ONLY
+        if self.noise_range:
+            return ANY_PIXEL
+        return (working_pixel(self.experiment),) * 2
+
+    @property
     def patch(self) -> Patch:
-        return Patch(self.experiment, Flat(), self.periodic)
+        pixel = working_pixel(self.experiment, within=self.pixel_range)
+        return Patch(self.experiment, Flat(pixel=pixel), self.periodic)
 
     @property
     def changes(self) -> dict[str, Any]:
@@ -129,6 +153,7 @@ class Plan:
             "r2_weight": self.r2_weight,
             "experiment": str(self.experiment),
             "noise_range": self.noise_range,
+            "widest_beam": self.widest_beam,
             "spectra": self.spectra.digest,
             "periodic": self.periodic,
             "skies": self.skies,

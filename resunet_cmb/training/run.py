@@ -17,7 +17,7 @@ from resunet_cmb.evaluation.study import Study, calibration_skies
 from resunet_cmb.models import Trained
 from resunet_cmb.training.guided_preset import GuidedLesson
 from resunet_cmb.training.paper_preset import PaperLesson
-from resunet_cmb.training.plan import WIDEST_BEAM, Plan
+from resunet_cmb.training.plan import Plan
 from resunet_cmb.training.quick_recipe import QuickLesson
 
 _LESSONS: dict[str, type[GuidedLesson | PaperLesson | QuickLesson]] = {
@@ -43,12 +43,13 @@ def train_resunet(plan: Plan, folder: Path, *, resume: bool = False) -> Study | 
     )
     if not plan.devices.is_chief:
         return None
-    noise, beam = plan.experiment.noise, plan.experiment.beam
+    noise = plan.experiment.noise
     record = ModelRecord(
         preset=plan.preset,
         experiment=plan.experiment,
         noise_range=plan.noise_range or (noise, noise),
-        beam_range=(0, max(beam, WIDEST_BEAM)) if plan.noise_range else (beam, beam),
+        beam_range=plan.beam_range,
+        pixel_range=plan.pixel_range,
         grid=plan.patch.grid,
         periodic=plan.periodic,
         spectra=plan.spectra,

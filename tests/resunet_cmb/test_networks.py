@@ -4,6 +4,7 @@ import pytest
 
 import resunet_cmb
 from resunet_cmb.common import operators
+from resunet_cmb.common.couplings import Weights
 from resunet_cmb.common.geometry import filter_maps
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.theory import Spectra
@@ -11,7 +12,6 @@ from resunet_cmb.estimators.blocks import ResidualBlocks
 from resunet_cmb.estimators.guided.fourier_ops import FourierPlane, Interpolator, hartley
 from resunet_cmb.estimators.guided.stages import gradients_of, undo
 from resunet_cmb.estimators.paper import in_physical_units
-from resunet_cmb.estimators.quadratic.couplings import Weights
 from resunet_cmb.estimators.quadratic.estimator import FourierGradients
 from tests.helpers import GRID, relative_difference, run_python
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import resunet_cmb
+from resunet_cmb.common.couplings import Couplings
 from resunet_cmb.common.flat_skies import DISTORTIONS, Simulator
 from resunet_cmb.common.geometry import Flat, eb_to_qu, filter_maps
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.estimators.pure_modes import pure_modes
-from resunet_cmb.estimators.quadratic.couplings import Couplings
 from resunet_cmb.estimators.quadratic.forecasts import Theory, forecast
 from resunet_cmb.evaluation.scoring import BANDS
 from tests.helpers import GRID, band_means, mean_power, relative_difference, scores_of

@@ -203,7 +203,13 @@ def _cosmology_table(table: Table) -> dict[str, np.ndarray]:
         )
     unlensed = np.zeros((LMAX + 1, 4))
     unlensed[:, 1] = ee
-    _, ee_lensed, bb_lensed, _ = lensed_cls(unlensed, pp).T
+    if has_temperature := bool(table.about("tt") and table.about("te")):
+        unlensed[:, 0], unlensed[:, 3] = (d_ell(table.about(name)[0]) for name in ("tt", "te"))
+    tt_lensed, ee_lensed, bb_lensed, te_lensed = lensed_cls(unlensed, pp).T
     plain = 2 * np.pi / np.maximum(ELL * (ELL + 1), 1)
     spectra = {"ee": ee, "ee_lensed": ee_lensed, "bb_lensed": bb_lensed}
-    return {name: abs(dl) * plain for name, dl in spectra.items()} | {"kappa": pp * np.pi / 2}
+    spectra = {name: abs(dl) for name, dl in spectra.items()}
+    if has_temperature:
+        spectra |= {"tt": unlensed[:, 0], "tt_lensed": abs(tt_lensed)}
+        spectra |= {"te": unlensed[:, 3], "te_lensed": te_lensed}
+    return {name: dl * plain for name, dl in spectra.items()} | {"kappa": pp * np.pi / 2}

@@ -125,6 +125,23 @@ def read_polarization(
         return _assemble(rows, ("Q", "U"), leading, unit, convention, np.float32)
 
 
+def read_intensity(
+    t: Any, count: int, *, unit: str | None = None, nest: bool | None = None
+) -> SkyMap:
+    """Read the T of `count` skies in float32: a batch of it, or one sky's, alone or in I, Q, U."""
+    with open_source(t, "t", nest=nest, coarsest_stack=_COARSEST_POLARIZED_STACK) as source:
+        layers = source.layers
+        if layers[0].form.is_fits:
+            layers = _default_sky(source, polarized=False)
+            source.tell(layers, " as T")
+        elif count == 1 and len(layers) == 3:
+            layers = layers[:1]
+        if len(layers) != count or layers[0].stokes in ("Q", "U"):
+            wanted = "one map" if count == 1 else f"{count} maps"
+            raise ValueError(f"{source.title} has {source.contents}, and T must be {wanted}.")
+        return _assemble([[layer] for layer in layers], ("I",), (), unit, None, np.float32)
+
+
 def require_same_frame(form: Form, other: Form, name: str) -> None:
     if form.frame and other.frame and form.frame != other.frame:
         raise ValueError(

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from resunet_cmb.common.geometry import Flat, cosine_ramp
+from resunet_cmb.estimators.interface import Patch
 
 BORDER = 16  # unseen pixels on each side of a cut patch
 RAMP = 3.0  # pixels over which the data take over from the fill
@@ -19,6 +20,11 @@ class Canvas:
 
     patch: Flat
     periodic: bool
+
+    @classmethod
+    def of(cls, patch: Patch) -> "Canvas":
+        """To treat a map that wraps as if it were cut loses a little, but is still right."""
+        return cls(patch.grid, patch.periodic and not any(n % MULTIPLE for n in patch.grid.shape))
 
     @cached_property
     def shape(self) -> tuple[int, int]:

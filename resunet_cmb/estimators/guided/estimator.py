@@ -12,11 +12,11 @@ from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import Curve, Experiment
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.compiled import compiled
-from resunet_cmb.estimators.guided.canvas import MULTIPLE, Canvas
+from resunet_cmb.estimators.guided.canvas import Canvas
 from resunet_cmb.estimators.guided.fourier_ops import Tensor
-from resunet_cmb.estimators.guided.guide import Guide, table_ell
+from resunet_cmb.estimators.guided.guide import Guide, long_mode_share, prior_table, table_ell
 from resunet_cmb.estimators.guided.network import GuidedNetwork
-from resunet_cmb.estimators.interface import Estimate, Gains, Patch
+from resunet_cmb.estimators.interface import Accuracy, Estimate, Gains, Patch
 from resunet_cmb.estimators.networks import NetworkEstimator
 from resunet_cmb.estimators.plausibility import require_plausible
 from resunet_cmb.estimators.record import ModelRecord
@@ -35,7 +35,7 @@ class GuidedEstimator(NetworkEstimator):
 
     def rough_gains(self, patch: Patch) -> Gains:
         """A Wiener estimate keeps C / (C + N) of each mode, so A_ℓ is about the inverse."""
-        guide = self.network.guide(patch.experiment, self.spectra)
+        guide = self.network.guide(patch.experiment, self.spectra, patch.grid.pixel)
         e_odds = np.exp(guide.e_log_odds[-1].astype(float))
         recovered = [*(1 - guide.unknown[-1].astype(float)), e_odds / (1 + e_odds)]
         ell = table_ell(patch.grid.pixel)
@@ -45,19 +45,29 @@ class GuidedEstimator(NetworkEstimator):
             for name, share in zip(FIELDS, recovered, strict=True)
         }
 
+    def accuracy(self, patch: Patch) -> dict[str, Accuracy]:
+        pixel = patch.grid.pixel
+        guide, ell = self.network.guide(patch.experiment, self.spectra, pixel), table_ell(pixel)
+        found = {}
+        for name, reach in (("alpha", 1), ("kappa", long_mode_share(pixel))):
+            recovered = (1 - guide.unknown[-1, FIELDS.index(name)].astype(float)) * reach
+            error = prior_table(getattr(self.spectra, name), pixel) * (1 - recovered)
+            found[name] = Accuracy(Curve.of(ell, recovered), Curve.of(ell, error))
+        return found
+
     def rotation_noise(self, patch: Patch) -> float:
         level = round(patch.mean_variance(patch.seen) ** 0.5, 1)
-        guide = self.network.guide(patch.experiment.with_noise_times(level), self.spectra)
+        experiment = patch.experiment.with_noise_times(level)
+        guide = self.network.guide(experiment, self.spectra, patch.grid.pixel)
         return float(guide.error[-1, 0, 0] / max(1 - guide.unknown[-1, 0, 0], _LEAST_RECOVERED))
 
 
 @lru_cache(maxsize=4)
 def _inputs(estimator: GuidedEstimator, patch: Patch) -> tuple[Canvas, dict[str, Any], np.ndarray]:
-    # To treat a map that wraps as if it were cut loses a little, but is still right.
-    canvas = Canvas(patch.grid, patch.periodic and not any(n % MULTIPLE for n in patch.grid.shape))
+    canvas = Canvas.of(patch)
     # The stages apply a weight twice, to the data and to the gradient, so each takes the root.
     weights = canvas.weights(None if patch.depth is None else np.sqrt(np.minimum(patch.depth, 1)))
-    guide = estimator.network.guide(patch.experiment, estimator.spectra)
+    guide = estimator.network.guide(patch.experiment, estimator.spectra, patch.grid.pixel)
     inputs = {"weights": weights[None], **guide.for_batch(1)}
     tensors = {name: ops.convert_to_tensor(array) for name, array in inputs.items()}
     return canvas, tensors, canvas.window(weights)
@@ -85,8 +95,8 @@ class GuidedModel(keras.Model):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"settings": self.network.settings}
 
-    def set_experiment(self, experiment: Experiment, spectra: Spectra) -> None:
-        tables = self.network.guide(experiment, spectra)
+    def set_experiment(self, experiment: Experiment, spectra: Spectra, pixel: float) -> None:
+        tables = self.network.guide(experiment, spectra, pixel)
         for variable, table in zip(self.own_guide, tables, strict=True):
             variable.assign(table)
 

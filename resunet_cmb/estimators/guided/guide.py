@@ -5,7 +5,7 @@ iterated forecast. So the forecast's rounds give each stage's filters, and train
 """
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 from resunet_cmb.common.flat_skies import DISTORTIONS
 from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import LEAST_TRANSFER, Experiment, white_level
+from resunet_cmb.common.resolution import USELESS_NOISE, coarseness
 from resunet_cmb.common.theory import ELL, Spectra
 from resunet_cmb.estimators.quadratic.forecasts import Theory
 
@@ -26,7 +27,6 @@ _LONGEST_MODE = 40.0  # the prior on longer modes is this one's
 _LONGEST_TRAINED = 54.0  # the training canvas has no longer mode
 _MODE_SPACING = 96.0  # of the forecast's Fourier plane; the filters are smooth
 _INFORMATIVE_ELL = 1500.0
-_USELESS_NOISE = 300  # over the lensed E power: beyond this, the beam is left in
 _E_CORRECTION_POWER = 0.05  # the share of E's power that the head may plausibly change
 _ROTATION_WEIGHT_SCALE = 1e-8  # keeps the sums within float32; the angle does not depend on it
 NOISE_ANCHORS = (0.2, 0.45, 1.0, 2.2, 6.0, 30.0)  # µK-arcmin
@@ -70,25 +70,37 @@ def table_index(grid: Flat) -> np.ndarray:
     return np.rint(position * (TABLE_SIZE - 1)).astype(np.int32)
 
 
-def equivalent_noise(experiment: Experiment) -> float:
-    """The white, beamless Δ_T with the same power at ℓ = 1500, where the information lies."""
-    return white_level(experiment.deconvolved_noise(np.array(_INFORMATIVE_ELL)))
+def prior_table(curves: np.ndarray, pixel: float) -> np.ndarray:
+    """From curves for ℓ = 0 to 7000 to tables, which are flat on the longest scales."""
+    at = np.maximum(table_ell(pixel), _LONGEST_MODE / coarseness(pixel))
+    return np.apply_along_axis(lambda curve: np.interp(at, ELL, curve), -1, curves)
+
+
+def long_mode_share(pixel: float) -> np.ndarray:
+    """A step in κ deflects by 1 / L. On modes longer than it was trained on, it would overshoot."""
+    return np.minimum(table_ell(pixel) * coarseness(pixel) / _LONGEST_TRAINED, 1)
+
+
+def equivalent_noise(experiment: Experiment, pixel: float) -> float:
+    """The white, beamless Δ_T with the same power a third of the way to Nyquist's ℓ."""
+    return white_level(experiment.deconvolved_noise(np.array(_INFORMATIVE_ELL / coarseness(pixel))))
 
 
 @lru_cache(maxsize=64)
-def make_guide(experiment: Experiment, spectra: Spectra, pixel: float, stages: int) -> Guide:
+def make_guide(
+    experiment: Experiment, spectra: Spectra, pixel: float, stages: int, beam_floor: float = 0.0
+) -> Guide:
     """Return the filters of each stage, for pixels of `pixel` arcmin.
 
     With n the deconvolved noise and b the B power that earlier stages left, both in µK², a stage
     weighs E by 1 / (C^EE + n + b) and B by 1 / (n + b). A field with the prior C_L, measured with
     the noise N_L, keeps the share 1 / (1 + C_L / N_L) of its power unknown.
+
+    The beam is left in where it is below `beam_floor`. Dividing a wide one out would make the noise
+    so blue that every edge spread it over the long modes.
     """
     ell = table_ell(pixel)
-    step = Flat(pixel=pixel).step
-
-    def table(curves: np.ndarray) -> np.ndarray:
-        at = np.maximum(ell, _LONGEST_MODE)
-        return np.apply_along_axis(lambda curve: np.interp(at, ELL, curve), -1, curves)
+    step, table = Flat(pixel=pixel).step, partial(prior_table, pixel=pixel)
 
     def total(power: np.ndarray) -> np.ndarray:
         return np.trapezoid(power * ell / (2 * np.pi), ell)
@@ -106,12 +118,13 @@ def make_guide(experiment: Experiment, spectra: Spectra, pixel: float, stages: i
     e_wiener = ee / (ee + noise + b_left[-1])
     known = np.concatenate([prior * (1 - unknown[-1]), [ee * e_wiener, ee * e_wiener * ell**2]])
     # Dividing out a wide beam is stopped where it would raise nothing but noise.
-    useful = 1 / (1 + noise / (_USELESS_NOISE * ee_lensed + 1e-30))
-    deconvolve = useful / np.maximum(experiment.transfer(ell), LEAST_TRANSFER)
+    transfer = np.maximum(experiment.transfer(ell), LEAST_TRANSFER)
+    lost = noise / (USELESS_NOISE * ee_lensed + 1e-30) + (beam_floor / transfer) ** 2
+    useful = 1 / (1 + lost)
+    deconvolve = useful / transfer
     colour = np.sqrt(known[:4] * [*unknown[-1], np.full(ell.shape, _E_CORRECTION_POWER)]) / step
-    # A step in κ deflects by 1 / L. On modes longer than it was trained on, it would overshoot.
     error = prior * unknown
-    error[:, DISTORTIONS.index("kappa")] *= np.minimum(ell / _LONGEST_TRAINED, 1)
+    error[:, DISTORTIONS.index("kappa")] *= long_mode_share(pixel)
     guide = Guide(
         deconvolve=deconvolve,
         rotation_weight=deconvolve**2 * e_wiener / (b_left[0] + noise) * _ROTATION_WEIGHT_SCALE,
@@ -124,7 +137,7 @@ def make_guide(experiment: Experiment, spectra: Spectra, pixel: float, stages: i
         head_colour=colour,
         deviations=np.sqrt(total(known)) * [1, 1, 1, 1, step] + 1e-12,
         known_modes=total(e_wiener),
-        conditions=_conditions(experiment),
+        conditions=_conditions(experiment, pixel),
     )
     return Guide(*(np.asarray(part, dtype=np.float32) for part in guide))
 
@@ -136,8 +149,8 @@ def _between(rounds: np.ndarray, stages: int) -> np.ndarray:
     return rounds[whole] ** (1 - share) * rounds[whole + 1] ** share
 
 
-def _conditions(experiment: Experiment) -> np.ndarray:
+def _conditions(experiment: Experiment, pixel: float) -> np.ndarray:
     """1, and then the weights that interpolate between NOISE_ANCHORS in log noise."""
-    level = math.log(max(equivalent_noise(experiment), NOISE_ANCHORS[0]))
+    level = math.log(max(equivalent_noise(experiment, pixel), NOISE_ANCHORS[0]))
     hats = [np.interp(level, np.log(NOISE_ANCHORS), row) for row in np.eye(len(NOISE_ANCHORS))]
     return np.array([1.0, *hats])

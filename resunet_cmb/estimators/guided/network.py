@@ -49,9 +49,18 @@ class GuidedNetwork(keras.Model):
     plausible error of the stages, and s_ℓ is a trained filter that starts at 1.
     """
 
-    def __init__(self, stages: int, order: int, width: int, pixel: float, **options: Any) -> None:
+    def __init__(
+        self,
+        stages: int,
+        order: int,
+        width: int,
+        pixel: float,
+        beam_floor: float = 0.0,
+        **options: Any,
+    ) -> None:
         super().__init__(**options)
         self.settings = {"stages": stages, "order": order, "width": width, "pixel": pixel}
+        self.settings["beam_floor"] = beam_floor
         self.stages = Stages(stages, order, pixel)
         self.head = build_head(width)
         self.output_knots = corrections(self, "output_knots", len(FIELDS), KNOTS)
@@ -60,8 +69,11 @@ class GuidedNetwork(keras.Model):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self.settings
 
-    def guide(self, experiment: Experiment, spectra: Spectra) -> Guide:
-        return make_guide(experiment, spectra, self.stages.pixel, self.stages.count)
+    def guide(self, experiment: Experiment, spectra: Spectra, pixel: float) -> Guide:
+        """The stages work in pixels, so the guide alone says how wide those are."""
+        return make_guide(
+            experiment, spectra, pixel, self.stages.count, self.settings["beam_floor"]
+        )
 
     def call(self, inputs: dict[str, Tensor], training: bool = False) -> dict[str, Tensor]:
         guide = Guide(*(inputs[name][0] for name in Guide._fields))

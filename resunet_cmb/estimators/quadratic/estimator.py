@@ -20,13 +20,13 @@ from typing import Any
 import numpy as np
 
 from resunet_cmb.common import fourier
+from resunet_cmb.common.couplings import Couplings, Weights
 from resunet_cmb.common.flat_skies import DISTORTIONS, Stream
 from resunet_cmb.common.geometry import Flat
-from resunet_cmb.common.instrument import LEAST_TRANSFER, Experiment
+from resunet_cmb.common.instrument import LEAST_TRANSFER, Curve, Experiment
 from resunet_cmb.common.theory import ELL, Spectra
-from resunet_cmb.estimators.interface import Estimate, Estimator, Patch
+from resunet_cmb.estimators.interface import Accuracy, Estimate, Estimator, Patch
 from resunet_cmb.estimators.pure_modes import Modes, pure_modes
-from resunet_cmb.estimators.quadratic.couplings import Couplings, Weights
 from resunet_cmb.estimators.quadratic.forecasts import NOISE_FLOOR, Theory
 from resunet_cmb.estimators.quadratic.holes import holes
 
@@ -46,6 +46,8 @@ class QuadraticEstimator(Estimator):
     harden: bool = False  # remove the response of τ to lensing
     with_ee: bool = False  # add the EE estimator to κ
 
+    is_normalised = True
+
     def __post_init__(self) -> None:
         if self.engine not in ("fft", "symlens"):
             raise ValueError(f"engine must be 'fft' or 'symlens', not {self.engine!r}.")
@@ -64,6 +66,13 @@ class QuadraticEstimator(Estimator):
     @property
     def digest(self) -> str:
         return f"quadratic {self.harden} {self.with_ee} {self.spectra.digest}"
+
+    def accuracy(self, patch: Patch) -> dict[str, Accuracy]:
+        grid, whole = patch.grid, Curve.of([0], [1])
+        responses = grid.ring_mean(self._engine_for(holes(patch, self.spectra).closed).response)
+        noises = 1 / np.maximum(responses, _LEAST_RESPONSE * responses.max(1, keepdims=True))
+        pairs = zip(DISTORTIONS, noises, strict=True)
+        return {name: Accuracy(whole, Curve.of(grid.ring_ell, noise)) for name, noise in pairs}
 
     def rotation_noise(self, patch: Patch) -> float:
         return float(self._engine_for(holes(patch, self.spectra).closed).norm[0, 0, 1])
@@ -165,8 +174,9 @@ class _Engine:
             self.tau_per_kappa = tau_per_kappa[half].astype(np.float32)
         response[1] += from_ee
         response[1:, 0, 0] = 0  # a uniform κ or τ makes no B
+        self.response = response
         # The noise grows without bound with L, and would leak.
-        kept = Patch(experiment).kept(grid.ell) * grid.resolved
+        kept = Patch(experiment, grid).kept(grid.ell) * grid.resolved
         self.norm = np.array([_reciprocal(r)[half] * kept[half] for r in response], np.float32)
 
 

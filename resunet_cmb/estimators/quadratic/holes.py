@@ -36,7 +36,7 @@ class Holes:
     def __init__(self, patch: Patch, spectra: Spectra) -> None:
         self.fills: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.edge, self.closed = np.ones(patch.grid.shape, np.float32), patch
-        found = [] if patch.depth is None else _small_holes(patch.seen)
+        found = [] if patch.depth is None else small_holes(patch.seen, _WIDEST)
         if found:
             assert patch.depth is not None
             table, noise = _covariances(patch, spectra)
@@ -66,13 +66,13 @@ class Holes:
 holes = lru_cache(maxsize=4)(Holes)
 
 
-def _small_holes(seen: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+def small_holes(seen: np.ndarray, widest: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """The pixels of each gap that is narrow and clear of the rim, and the seen ones about it."""
     labels, _ = ndimage.label(~seen, np.ones((3, 3)))
     pixels, found = np.arange(seen.size).reshape(seen.shape), []
     for label, box in enumerate(ndimage.find_objects(labels), 1):
         sides = zip(box, seen.shape, strict=True)
-        if all(0 < s.start < s.stop < min(n, s.start + _WIDEST + 1) for s, n in sides):
+        if all(0 < s.start < s.stop < min(n, s.start + widest + 1) for s, n in sides):
             near = tuple(slice(max(s.start - _SHORE, 0), s.stop + _SHORE) for s in box)
             hole = labels[near] == label
             shore = seen[near] & (ndimage.distance_transform_edt(~hole) <= _SHORE)

@@ -9,7 +9,7 @@ from scipy import fft
 from symlens import Ldl1, Ldl2, cos2t12, sin2t12
 from symlens import e as symbol
 
-from resunet_cmb.estimators.quadratic.couplings import Weights
+from resunet_cmb.common.couplings import Weights
 
 _SIGNAL, _OTHER_SIGNAL = symbol("signal_l1"), symbol("signal_l2")
 _EB_WEIGHT, _EE_WEIGHT = (symbol("e_l1") * symbol(other) for other in ("b_l2", "e_l2"))

@@ -1,0 +1,1 @@
+"""What temperature adds to an estimate from polarization."""
