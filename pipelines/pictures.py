@@ -21,7 +21,7 @@ from resunet_cmb.common.plotting import (
 from resunet_cmb.common.skymap import SkyMap
 
 if TYPE_CHECKING:
-    from resunet_cmb.common.flat_skies import Sky
+    from resunet_cmb.common.flat_skies import AnySky
     from resunet_cmb.estimators.interface import Estimate
     from resunet_cmb.spectra.band_powers import BandPowers
     from resunet_cmb.survey.description import Description
@@ -121,7 +121,7 @@ def _draw_bands(
 
 
 def draw_residuals(
-    path: PathLike, title: str, sky: "Sky", estimate: "Estimate", grid: Flat
+    path: PathLike, title: str, sky: "AnySky", estimate: "Estimate", grid: Flat
 ) -> None:
     """Truth, estimate and residual of each field, on one scale."""
     found, view = estimate.on_patch(), MapView(grid, pixel=grid.pixel)

@@ -104,7 +104,8 @@ def _temperature(options: argparse.Namespace) -> Path | None:
 def _estimate(options: argparse.Namespace) -> "Reconstruction":
     from resunet_cmb.reconstruction import quadratic_estimate, reconstruct
 
-    described = picked(options, *_PASSED_ON) | {"t": _temperature(options)}
+    described = picked(options, *_PASSED_ON)
+    described["t"] = _temperature(options)
     if not options.quadratic:
         if options.with_ee or options.no_harden or options.cosmology:
             raise ValueError("--with-ee, --no-harden and --cosmology are for --quadratic.")

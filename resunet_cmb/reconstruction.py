@@ -30,8 +30,8 @@ from resunet_cmb.survey.companions import read_tracers
 from resunet_cmb.survey.description import Description
 from resunet_cmb.survey.mosaic import Mosaic
 from resunet_cmb.survey.observation import Observation, observe, observed_sky
-from resunet_cmb.survey.pieces import Whole
 from resunet_cmb.survey.temperature_map import with_temperature
+from resunet_cmb.survey.whole import Whole
 
 if TYPE_CHECKING:
     import keras
@@ -297,7 +297,7 @@ def reconstruct(
         lmax_t: Use no shorter modes of it. The default is 3000.
         noise_t: Its white noise in µK-arcmin. The default is `noise`, unless the map shows more or
             less.
-        mask_t: 1 where it may be used, within `mask`.
+        mask_t: 1 where it may be used, within `mask`. The default is any that `mask` has for T.
         ivar_t: Its inverse variance. The default is the pattern of `ivar`.
         mpi: Spread the tiles and the calibrations over the ranks of `mpi4py.futures`.
     """

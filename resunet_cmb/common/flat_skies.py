@@ -72,7 +72,9 @@ class Sky(NamedTuple):
         """Q and U as a network takes them, [..., y, x, 2]."""
         return np.stack([self.q, self.u], axis=-1)
 
-    observed = qu
+    @property
+    def observed(self) -> np.ndarray:
+        return self.qu
 
 
 class SkyWithTemperature(NamedTuple):
@@ -86,7 +88,9 @@ class SkyWithTemperature(NamedTuple):
     e: np.ndarray
     t: np.ndarray
 
-    qu = Sky.qu
+    @property
+    def qu(self) -> np.ndarray:
+        return self.observed[..., :2]
 
     @property
     def observed(self) -> np.ndarray:

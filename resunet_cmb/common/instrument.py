@@ -66,6 +66,7 @@ class Experiment:
     excess_ee: float = 1.0  # their C^EE over that, which for dust is about 2
     patchiness: float = 0.0  # the deviation of the log of their amplitude from place to place
     is_scalar: bool = False  # the map is temperature, which every C_ℓ above then refers to
+    has_sources: bool = False  # some of its excess is from point sources
 
     def __post_init__(self) -> None:
         for name, unit in (("noise", "µK-arcmin"), ("beam", "arcmin")):

@@ -22,7 +22,7 @@ from resunet_cmb.survey.mosaic import Mosaic
 from resunet_cmb.survey.pieces import Piece
 
 KIND, FORMAT_VERSION = "resunet_cmb calibration", 1
-_FITTED = ("noise", "noise_curve", "efficiency", "excess", "excess_ee", "patchiness")
+_FITTED = ("noise", "noise_curve", "efficiency", "excess", "excess_ee", "patchiness", "has_sources")
 _LEAST_PAUSE = 2.0  # seconds between two saves
 _PAUSE_PER_WRITE = 30  # so that saving a large map's sums costs 3% at most
 _OTHER_NOISE = 1.25  # in amplitude, if either was measured

@@ -21,7 +21,7 @@ from resunet_cmb.spectra.bands import Bands
 from resunet_cmb.spectra.null_sums import sky_sums, split_sums, temperature_sums
 from resunet_cmb.spectra.pseudo_spectra import Footprint, Products, Readout, long_share
 from resunet_cmb.spectra.responses import VARIATIONS, Variation
-from resunet_cmb.survey.pieces import simulate_as_cut
+from resunet_cmb.survey.projected import simulate_as_cut
 
 NULL, FIDUCIAL, TRUTH, _FIRST_PROBE = range(4)  # the order of one simulation's estimates
 VARIED, VARIED_TRUTH = -2, -1

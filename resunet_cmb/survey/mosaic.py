@@ -18,8 +18,9 @@ from resunet_cmb.estimators.plausibility import (
 from resunet_cmb.estimators.pure_modes import Modes, pure_modes
 from resunet_cmb.survey.anisotropy import Anisotropy
 from resunet_cmb.survey.description import Description, describe, summary, surprise
+from resunet_cmb.survey.layout import lay_out
 from resunet_cmb.survey.observation import Observation
-from resunet_cmb.survey.pieces import CHECKED_MAPS, Piece, cut_differences, lay_out
+from resunet_cmb.survey.pieces import CHECKED_MAPS, Piece, cut_differences
 from resunet_cmb.survey.split_noise import with_measured_noise, without_sky
 from resunet_cmb.survey.temperature_fit import TemperatureFit, fit_temperature, require_correlated
 from resunet_cmb.survey.texture import Texture

@@ -32,6 +32,7 @@ _CMB, _NOISE, _SOURCES, _EXCESS = range(4)
 _STATED = np.array([1.0, 1.0, 0.0, 0.0])
 _TRUSTED_TO = np.array([0.015, 0.02, 1e-6, 1e-6])
 _ROUNDS = 3
+_AS_GOOD = 4.0  # in χ²
 _LEAST_NOISE = 0.01  # in power, over the stated
 _CREDIBLE_POWER = (0.4, 2.5)  # of the CMB, over the model's
 _SHAPE_TOLERANCE, _DEVIATIONS = 0.12, 5.0
@@ -52,7 +53,7 @@ class TemperatureFit(NamedTuple):
             return experiment
         sources = self.sources * experiment.transfer(EXCESS_ELL) ** 2
         power = sources + self.excess * power_law(EXCESS_ELL, self.slope)
-        return replace(experiment, excess=Curve.of(EXCESS_ELL, power))
+        return replace(experiment, excess=Curve.of(EXCESS_ELL, power), has_sources=self.sources > 0)
 
 
 class _Bands:
@@ -135,6 +136,11 @@ def fit_temperature(
     measured = np.mean([bands.measure(qut[..., 2]) for qut in maps], axis=0) + 1e-30
     terms = {_NOISE, _SOURCES, _EXCESS} | ({_CMB} if efficiency_too else set())
     free, fit = demanded(partial(bands.fit, measured, count), terms, set())
+    if _NOISE in free and _SOURCES not in free:
+        # Under a narrow beam the two look alike, and sources are the more harmful.
+        swapped = free - {_NOISE} | {_SOURCES}
+        if (other := bands.fit(measured, count, swapped)).chi2 < fit.chi2 + _AS_GOOD:
+            free, fit = swapped, other
     cmb, noise, sources, excess = (
         float(fit.terms[term]) if term in free else stated
         for term, stated in enumerate(_STATED.tolist())

@@ -7,14 +7,14 @@ import numpy as np
 
 from resunet_cmb.common.instrument import Curve
 from resunet_cmb.common.io.curves import CurveSource, read_beams
-from resunet_cmb.common.io.maps import read_intensity, require_same_frame
+from resunet_cmb.common.io.maps import Columns, read_intensity, require_same_frame
 from resunet_cmb.common.io.weights import ordering_beside, read_ivar, read_mask
 from resunet_cmb.common.notices import note
 from resunet_cmb.common.units import is_number, microkelvin_per, number_in
-from resunet_cmb.estimators.temperature.theory import DEFAULT_LMAX, LOWEST_MODE
+from resunet_cmb.estimators.temperature.theory import DEFAULT_LMAX
 from resunet_cmb.survey.observation import LEAST_OCTAVE, Observation, TemperatureMap
 
-_LOWEST_LMAX = 4 * LOWEST_MODE
+_LOWEST_LMAX = 400
 
 
 def with_temperature(
@@ -22,6 +22,8 @@ def with_temperature(
     t: Any,
     *,
     beam: float | CurveSource | None,
+    mask: Any,
+    mask_column: Columns,
     lmax_t: float | None,
     noise_t: float | None,
     mask_t: Any,
@@ -45,6 +47,8 @@ def with_temperature(
     sky = replace(sky.on(polarization.geometry), form=polarization.form, unit="uK")
     if mask_t is not None:
         sky = sky.masked(read_mask(mask_t, sky.geometry, "I", sky.form, option="mask_t"))
+    elif mask is not None and mask_column is None:  # which may hold one for T beside Q and U's
+        sky = sky.masked(read_mask(mask, sky.geometry, "IQU", sky.form)[:1])
     if ivar_t is not None:
         sky = sky.weighted(read_ivar(ivar_t, sky, columns=None, option="ivar", absolute=False))
     is_observed = (sky.values != 0).all(axis=(0, 1))

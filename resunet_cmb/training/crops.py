@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from resunet_cmb.common.flat_skies import Simulator, Sky, Stream
+from resunet_cmb.common.flat_skies import AnySky, Simulator, Stream
 from resunet_cmb.common.learning.recipe import Batch
 
 _LOUDNESS = {"alpha": 15.0, "kappa": 2.0, "tau": 15.0}  # at the start
@@ -57,7 +57,7 @@ class Crops:
         squares = [np.s_[:, y : y + self.side, x : x + self.side] for y in starts for x in starts]
         return [(qu[square], {name: maps[name][square] for name in maps}) for square in squares]
 
-    def _sky(self, row: int, stream: Stream, loudness: dict[str, float]) -> Sky:
+    def _sky(self, row: int, stream: Stream, loudness: dict[str, float]) -> AnySky:
         first = self.round * _SKIES_A_ROUND
         if self.teacher:
             sky = self.simulator.sky(self.seed, first + row, stream=stream)

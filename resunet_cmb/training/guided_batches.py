@@ -9,6 +9,7 @@ import numpy as np
 
 from resunet_cmb.common.flat_skies import (
     FIELDS,
+    AnySky,
     Simulator,
     Sky,
     Stream,
@@ -120,7 +121,7 @@ class GuidedBatches:
         return self._batch(examples, experiment)
 
     def _example(
-        self, sky: Sky, experiment: Experiment, index: int, kind: str
+        self, sky: AnySky, experiment: Experiment, index: int, kind: str
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Q, U and the weights on the canvas, and [field, y, x, 2]: each truth with its window."""
         canvas, qu = self.canvas, sky.qu

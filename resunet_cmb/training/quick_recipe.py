@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.common.flat_skies import Sky, Stream, output_fields
+from resunet_cmb.common.flat_skies import AnySky, Stream, output_fields
 from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.learning.devices import prepared
 from resunet_cmb.common.learning.recipe import Batch, Recipe, Schedule
@@ -51,7 +51,7 @@ class QuickLesson:
         self.side = self.recipe.architecture["crop"]
 
     @cached_property
-    def typical_skies(self) -> Sky:
+    def typical_skies(self) -> AnySky:
         return self.simulator.skies(0, range(_MOMENT_SKIES), stream=Stream.TRAINING)
 
     @cached_property

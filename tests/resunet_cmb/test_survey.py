@@ -26,8 +26,8 @@ from resunet_cmb.spectra.bands import Bands
 from resunet_cmb.spectra.pseudo_spectra import Footprint, Readout
 from resunet_cmb.spectra.windows import WINDOW_ELL, couplings
 from resunet_cmb.survey import tiling
+from resunet_cmb.survey.layout import lay_out
 from resunet_cmb.survey.observation import observe, observed_sky
-from resunet_cmb.survey.pieces import lay_out
 from tests.helpers import correlation, relative_difference
 
 LMAX = 1300
@@ -103,7 +103,7 @@ def test_every_seen_pixel_lies_well_inside_the_one_tile_that_owns_it(theta, phi,
 
 def test_tiles_blend_to_what_one_patch_gives(monkeypatch):
     sky = resunet_cmb.simulate(1.0, shape=(128, 200), seed=2, rotation=0.005)
-    monkeypatch.setattr(tiling, "LARGEST_CELL", 130)
+    monkeypatch.setattr(tiling, "LARGEST_CELL", 130 * Flat().step)
     tiled = resunet_cmb.reconstruct(sky.q, sky.u, 1.0, lmax=4400)
     assert len(tiled._job.mosaic) == 2
     np.testing.assert_allclose(tiled.window[5:-5, 5:-5], 1, atol=1e-3)
@@ -150,7 +150,7 @@ def test_spectra_keep_a_mode_that_is_longer_than_the_tiles(monkeypatch):
     sky = resunet_cmb.simulate(1.0, shape=(96, 300), seed=7, alpha_amplitude=0)
     tilt = np.radians(0.5) * np.cos(np.linspace(0, np.pi, 300))
     turned = (sky.q + 1j * sky.u) * np.exp(2j * np.array([0 * tilt, tilt])[:, None])
-    monkeypatch.setattr(tiling, "LARGEST_CELL", 110)
+    monkeypatch.setattr(tiling, "LARGEST_CELL", 110 * Flat().step)
     ivar = np.linspace(0.9, 1.1, 300) * np.ones((96, 1))
     found = resunet_cmb.quadratic_estimate(turned.real, turned.imag, 1.0, lmax=4000, ivar=ivar)
     assert len(found._job.mosaic) == 3

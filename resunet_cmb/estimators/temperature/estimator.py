@@ -48,7 +48,7 @@ class WithTemperature(Estimator):
             return estimate
         stage = _stage(self, patch)
         uniform = estimate.mean_alpha()
-        found = stage.measure(as_complex(qu) * rotate(1, np.float32([-uniform])), qu[..., 2])
+        found = stage.measure(as_complex(qu) * rotate(1, np.array([-uniform])), qu[..., 2])
         if self.inner.is_normalised:  # which it can be only where both maps were seen
             estimate = estimate._replace(
                 window=estimate.window * stage.on_patch, edge=estimate.edge * stage.on_patch
@@ -113,7 +113,9 @@ class _Stage:
         maps = maps[:, *mask.canvas.inside] if self._is_normalised else maps
         return dict(zip(found._fields, maps, strict=True))
 
-    def update(self, estimate: Estimate, found: dict[str, np.ndarray], uniform: float) -> Estimate:
+    def update(
+        self, estimate: Estimate, found: dict[str, np.ndarray], uniform: np.float32
+    ) -> Estimate:
         """`uniform` is the angle that was undone before temperature's estimates were made."""
         fields = dict(estimate.fields)
         # A normalised estimate is already tapered. The other is changed only where T was seen.

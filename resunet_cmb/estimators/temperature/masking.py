@@ -66,7 +66,7 @@ class TemperatureMask:
     def e_and_b(self, polarization: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same of Q + iU, which is faint enough on long scales to be tapered as it is."""
         qu = np.array([self._filled(polarization.real), self._filled(polarization.imag)])
-        qu -= np.tensordot(qu, self.taper / max(self.taper.sum(), 1))[:, None, None]
+        qu -= np.tensordot(qu, self.taper / max(float(self.taper.sum()), 1))[:, None, None]
         q, u = fourier.rfft2(qu * self.taper)
         spin = self.grid.spin[self.grid.half].astype(np.complex64)
         return spin.real * q + spin.imag * u, spin.real * u - spin.imag * q

@@ -18,7 +18,8 @@ Each adds ∫ d²ℓ₁ / (2π)² f² / (V₁ C₂^total) to 1 / N_L, and tt hal
 
 A point source makes f^tt = 1 and nothing else. Subtracting h times the multiple of its estimator
 that would cancel it leaves 1 - h of its effect. If ρ is the squared correlation of the two
-estimators, that multiplies N_L by 1 + h² ρ (1 - ρ) / (1 - h ρ)².
+estimators, that multiplies N_L by 1 + h² ρ (1 - ρ) / (1 - h ρ)². So h is 1 only if the map's
+power shows sources. Otherwise it is about a half, which leaves a third of their power.
 
 Spectra are lensed, in µK², and have the beam divided out.
 """
@@ -33,9 +34,9 @@ from resunet_cmb.common.instrument import LEAST_TRANSFER, Curve, Experiment
 from resunet_cmb.common.theory import ELL, Spectra
 
 DEFAULT_LMAX = 3000.0
-LOWEST_MODE = 100.0  # longer ones hold under 1% of the gradient's variance
-_RISE = 60.0  # the range of ℓ over which their weight comes in
-_HARDENING_COST = 0.12  # the most that it may add to N_L. That makes h about 0.7 or more.
+LOWEST_MODE = 60.0  # longer ones hold under 1% of the gradient's variance
+_RISE = 40.0  # the range of ℓ over which their weight comes in
+_HARDENING_COST = 0.05  # the most that it may add to N_L on a map that shows no sources
 _LEAST_NOISE = 1e-9  # µK²
 _LEAST_RESPONSE = 1e-9  # of the largest
 _RADII, _ANGLES = 180, 96  # of the sums over ℓ₁
@@ -88,6 +89,7 @@ class TemperatureTheory:
     def __init__(
         self, of_p: Experiment, of_t: Experiment, spectra: Spectra, pixel: float, lmax: float
     ) -> None:
+        self._hardens_fully = of_t.has_sources
         self._nyquist = Flat(pixel=pixel).nyquist
         self.lmax = min(lmax, of_t.passband[1], self._nyquist)
         self.legs = legs = _legs(of_p, of_t, spectra, self.lmax)
@@ -128,7 +130,8 @@ class TemperatureTheory:
         plain = np.sum(tt * lens**2 + te * lens_e**2 + tb * (g1 * one.c_e * sine) ** 2) + _TINY
         cancelling = np.sum(tt * lens) / (tt.sum() + _TINY)
         rho, cost = cancelling * np.sum(tt * lens) / plain, _HARDENING_COST**0.5
-        h = min(cost / (np.sqrt(rho * (1 - rho)) + cost * rho + _TINY), 1)
+        affordable = cost / (np.sqrt(rho * (1 - rho)) + cost * rho + _TINY)
+        h = 1 if self._hardens_fully else min(affordable, 1)
         hard, response = lens - h * cancelling, plain * (1 - h * rho)
         kappa = response * (1 - h * rho) / (1 - 2 * h * rho + h * h * rho)
         into_e = (
@@ -180,4 +183,5 @@ def _legs(of_p: Experiment, of_t: Experiment, spectra: Spectra, lmax: float) -> 
     transfer = np.maximum(of_t.transfer(ELL), LEAST_TRANSFER)
     weights = (used / total for total in (variance, ee + noise_p, spectra.bb_lensed + noise_p))
     noise = np.sqrt(of_t.noise_power(ELL)) / transfer
-    return Legs(a, c_t, te - a * ee, te, ee, variance, *weights, transfer * ELL**2 + 1e-30, noise)
+    whitening = transfer * ELL**2 + 1e-30
+    return Legs._make([a, c_t, te - a * ee, te, ee, variance, *weights, whitening, noise])
