@@ -28,6 +28,7 @@ from resunet_cmb.survey.terms import SLOPES, Fit, demanded, levelled, power_law
 _EDGES = (130, 300, 500, 750, 1000, 1300, 1650, 2000, 2350, 2700, 3000, 3500, 4200)
 _FEWEST_MODES, _FEWEST_BANDS = 20, 3
 _BAND_ERROR = 0.015
+_FILTER_ERROR = 0.25  # of the power that a filter removes: on a curved map, it varies over a tile
 _CMB, _NOISE, _SOURCES, _EXCESS = range(4)
 _STATED = np.array([1.0, 1.0, 0.0, 0.0])
 _TRUSTED_TO = np.array([0.015, 0.02, 1e-6, 1e-6])
@@ -75,6 +76,8 @@ class _Bands:
             kept(grid)[grid.half] ** 2
             for kept in (experiment.kept_of_sky, experiment.kept_of_noise)
         )
+        kept = (self._sums(of_sky) / self._sums(np.ones_like(of_sky))).clip(1e-3)
+        self._model_error = np.hypot(_BAND_ERROR, _FILTER_ERROR * (1 / kept - 1))
         beam = experiment.transfer(ell) ** 2 * of_sky
         unevenness = 1 + mask.unevenness.sum() / mask.variance.sum()
         parts = (
@@ -102,7 +105,7 @@ class _Bands:
         return min(fits, key=lambda fit: fit.chi2)
 
     def error(self, maps: int) -> np.ndarray:
-        return np.sqrt(2 / (self.modes * maps) + _BAND_ERROR**2)
+        return np.sqrt(2 / (self.modes * maps) + self._model_error**2)
 
     def _fit(self, measured: np.ndarray, maps: int, free: frozenset[int], slope: int) -> Fit:
         templates = self.templates[[_CMB, _NOISE, _SOURCES, _EXCESS + slope]]

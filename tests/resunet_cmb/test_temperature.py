@@ -95,6 +95,14 @@ def test_the_network_gains_in_every_band(skies):
     assert np.all(correlation(skies.t) > 1.1 * correlation(None))
 
 
+def test_the_maps_behind_the_checks_are_white_noise(skies):
+    job = reconstruct(skies.q[0], skies.u[0], **ACT, t=skies.t[0])._job
+    checks = job.estimator(skies.observed[0], job.mosaic.central.patch).checks
+    for maps in checks.values():
+        np.testing.assert_allclose(power(maps, maps, (100, 700, 1500)), 1, atol=0.5)
+        assert abs(maps).max() < 10 / GRID.step
+
+
 def test_a_point_source_imitates_little_lensing(skies):
     """Its mean effect is what is even in its sign. Unhardened, that has 2e-12 sr² at L = 400."""
     spike = np.zeros(GRID.shape, np.float32)

@@ -10,7 +10,7 @@ from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.theory import Spectra
 from resunet_cmb.estimators.blocks import ResidualBlocks
-from resunet_cmb.estimators.guided.fourier_ops import Tensor, hartley
+from resunet_cmb.estimators.guided.fourier_ops import Tensor, hartley, map_sum
 from resunet_cmb.estimators.guided.guide import Guide, make_guide
 from resunet_cmb.estimators.guided.stages import (
     KNOTS,
@@ -78,7 +78,11 @@ class GuidedNetwork(keras.Model):
     def call(self, inputs: dict[str, Tensor], training: bool = False) -> dict[str, Tensor]:
         guide = Guide(*(inputs[name][0] for name in Guide._fields))
         grid = Flat(tuple(inputs["qu"].shape[1:3]), self.stages.pixel)
-        found = self.stages(inputs["qu"], inputs["weights"], guide, training=training)
+        qu, seen = inputs["qu"], inputs["weights"][..., :1]
+        if self.settings["beam_floor"]:
+            # A wide beam leaves so little E that the mean, from reionization, would imitate α.
+            qu -= map_sum(qu * seen) / ops.maximum(map_sum(seen), 1)
+        found = self.stages(qu, inputs["weights"], guide, training=training)
         maps = _transform(found["modes"])
         standard = [field / guide.deviations[index] for index, field in enumerate(maps)]
         changes = self.head(ops.stack(standard + found["context"], axis=-1), training=training)

@@ -25,6 +25,7 @@ from resunet_cmb.estimators.temperature.masking import temperature_mask
 from resunet_cmb.estimators.temperature.theory import TemperatureTheory, temperature_theory
 
 _IMPROVED = ("alpha", "kappa")
+_LEAST_COMPARED = 1e-3  # the response below which polarization's κ is not raised any further
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,8 @@ class _Checks:
             c(grid.ell) for c in estimator.inner.accuracy(patch.polarization)["kappa"]
         )
         noise = estimator.theory(patch).inverse("kappa", grid.ell)
-        self._of_p = patch.kept(grid.ell) / np.sqrt(recovered * (recovered * noise + error) + 1e-30)
+        variance = recovered.clip(_LEAST_COMPARED) * (recovered * noise + error)
+        self._of_p = patch.kept(grid.ell) * (grid.ell > 0) / np.sqrt(variance + 1e-30)
         self._of_t, self._of_curl = self._of_p * recovered, noise**-0.5
 
     def __call__(
