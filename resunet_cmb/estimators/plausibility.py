@@ -113,7 +113,10 @@ def measure_power(modes: Modes, patch: Patch, spectra: Spectra) -> MeasuredPower
     signal = (e_power + b_power) / (expected.e + expected.b)
     credible_b = signal * expected.b * (1 + _LEAK_DEVIATIONS * expected.scatter)
     leak = (b_power - credible_b) / max(signal * (expected.e - expected.b), 1e-300)
-    leak = max(leak, math.sin(2 * modes.rotation) ** 2)
+    angle_error = expected.scatter * math.sqrt(expected.e * expected.b) / 2
+    angle_error /= max(expected.e - expected.b, 1e-300)
+    angle = max(abs(modes.rotation) - _LEAK_DEVIATIONS * angle_error, 0)
+    leak = max(leak, math.sin(2 * angle) ** 2)
     small = power(modes.pure_b, expected.small)
     chance = 1 + _NOISE_DEVIATIONS * expected.noise_scatter
     most_sky = _MOST_SKY_B * expected.sky_b + expected.excess + expected.aliasing

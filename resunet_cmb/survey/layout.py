@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from resunet_cmb.common.geometry import Flat
+from resunet_cmb.common.geometry import ARCMIN, Flat
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.notices import note
 from resunet_cmb.common.resolution import PIXELS, working_pixel
@@ -24,6 +24,7 @@ from resunet_cmb.survey.whole import Whole
 
 _LARGEST_WHOLE = 512  # pixels on a side
 _MOST_OVERSAMPLED = 2  # the working pixel over the side of those that such a map keeps
+_FEWEST_COARSENED = 256**2  # working pixels
 _SAMPLED_PIXELS = 400_000  # enough to find a map's outline and its median depth
 _LOWEST_BAND_LIMIT = 500
 
@@ -43,8 +44,7 @@ def lay_out(observation: Observation) -> list[Callable[[], Piece]]:
                 return [partial(Whole, observation, pixel, *orientation)]
     sample = _sample(observation.seen)
     sampled = geometry.band_limit(sample)
-    used = _as_used(observation)
-    working = Flat(pixel=working_pixel(*used, sampled=sampled, within=observation.pixel_range))
+    working = Flat(pixel=_tile_pixel(observation, sample, sampled))
     if observation.periodic:
         note(
             "Treated the map as cut, which loses a little at its edges. `periodic` needs up to "
@@ -90,10 +90,23 @@ def _as_used(observation: Observation) -> list[Experiment]:
     return [observation.experiment, *cut]
 
 
+def _signal_pixel(observation: Observation) -> float:
+    """The working pixel that the beam and the noise alone allow."""
+    unlimited = (replace(one, lmax=math.inf) for one in _as_used(observation))
+    return working_pixel(*unlimited, within=observation.pixel_range)
+
+
+def _tile_pixel(observation: Observation, sample: np.ndarray, sampled: float) -> float:
+    """Edges cost some pixels of any size, so a small map is not coarsened for its own cut-off."""
+    area = np.nanmean(observation.sky.geometry.areas(sample)) * np.count_nonzero(observation.seen)
+    finest, coarsest = _signal_pixel(observation), observation.pixel_range[1]
+    within = finest, min(coarsest, math.sqrt(area / _FEWEST_COARSENED) / ARCMIN)
+    return working_pixel(*_as_used(observation), sampled=sampled, within=within)
+
+
 def _pixels_to_keep(observation: Observation) -> list[float]:
     """Those on which a small, flat map is not worth resampling."""
-    unlimited = (replace(one, lmax=math.inf) for one in _as_used(observation))
-    coarsest = working_pixel(*unlimited, within=observation.pixel_range)
+    coarsest = _signal_pixel(observation)
     finest = max(observation.pixel_range[0], coarsest / _MOST_OVERSAMPLED)
     return [pixel for pixel in PIXELS if finest <= pixel <= coarsest]
 

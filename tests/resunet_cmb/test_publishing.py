@@ -222,7 +222,9 @@ def test_windows_give_the_mean_power_of_masked_gaussian_fields():
 
 def test_windows_and_responses_predict_other_spectra():
     tilt = (np.maximum(ELL, 300) / 1000) ** 0.1
-    other = Spectra(**PAPER.as_dict() | {"kappa": 1.15 * PAPER.kappa / tilt, "ee": PAPER.ee * tilt})
+    other = Spectra.from_dict(
+        PAPER.as_dict() | {"kappa": 1.15 * PAPER.kappa / tilt, "ee": PAPER.ee * tilt}
+    )
     patch, found = Patch(Experiment.of(1.0)), []
     for spectra in (PAPER, other):
         skies = [patch.simulate(spectra, 5, n, scale={"alpha": 0}) for n in range(COUNT)]

@@ -223,7 +223,7 @@ def test_a_map_too_small_for_spectra_says_so():
         ((Q, U, 1.0), {"ivar": -HOLES.astype(float)}, "negative"),
         ((Q, U, 1.0), {"pixel": 60.0}, "reaches only"),
         ((Q, U, 1.0), {"noise_spectrum": np.ones(3000)}, "plain C_ℓ"),
-        ((Q, U, 100.0, 2.0), {}, "No shipped model"),
+        ((Q, U, 200.0, 2.0), {}, "No shipped model"),
         ((Q, U, 1.0), {"model": resunet_cmb.shipped_model(0.0)}, "This model is for 0 µK"),
         ((Q, U, 1.0), {"model": __file__}, "not a .keras model"),
     ],
@@ -235,6 +235,6 @@ def test_maps_that_do_not_fit_are_refused(arguments, options, cause):
 
 def test_a_model_of_a_newer_format_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "new.keras", "w") as archive:
-        archive.writestr(RECORD_MEMBER, json.dumps({"system": "ResUNet-CMB", "format_version": 2}))
+        archive.writestr(RECORD_MEMBER, json.dumps({"system": "ResUNet-CMB", "format_version": 3}))
     with pytest.raises(ValueError, match="Upgrade"):
         resunet_cmb.load_model(tmp_path / "new.keras")

@@ -95,6 +95,17 @@ def test_the_network_gains_in_every_band(skies):
     assert np.all(correlation(skies.t) > 1.1 * correlation(None))
 
 
+def test_the_networks_alpha_is_no_noisier_once_it_is_unbiased(skies):
+    def noise(t):
+        job = reconstruct(skies.q[:8], skies.u[:8], **ACT, t=t)._job
+        patch = job.mosaic.central.patch
+        gains = job.estimator.rough_gains(patch)
+        found = job.estimator.batch((skies.qu if t is None else skies.observed)[:8], patch)
+        return np.var([one.times(gains, PAPER_PIXEL).on_patch()["alpha"] for one in found])
+
+    assert noise(skies.t[:8]) < noise(None)
+
+
 def test_the_maps_behind_the_checks_are_white_noise(skies):
     job = reconstruct(skies.q[0], skies.u[0], **ACT, t=skies.t[0])._job
     checks = job.estimator(skies.observed[0], job.mosaic.central.patch).checks

@@ -101,3 +101,9 @@ def test_whole_skies_have_alpha_from_2_and_with_temperature_kappa_from_10():
     assert shown["alpha"] == ((2, 10), (10, 16), (16, 200))
     assert shown["kappa"] == shown["alpha"][1:]
     assert shown["tau"] == shown["alpha"][2:]
+
+
+def test_an_angle_that_is_all_noise_is_not_taken_for_a_wrong_sign():
+    sky = simulate(100.0, 40.0, pixel=6 * PAPER_PIXEL, count=4, seed=3)
+    maps = quadratic_estimate(sky.q, sky.u, 100.0, 40.0, pixel=6 * PAPER_PIXEL)
+    assert abs(maps.rotation).max() > np.radians(15)

@@ -69,8 +69,7 @@ class WithTemperature(Estimator):
 
     def rotation_noise(self, patch: Patch) -> float:
         own = self.inner.rotation_noise(patch.polarization)
-        stage = _stage(self, patch)
-        return own * (1 - stage.coverage * stage.uniform_share)
+        return own * (1 - _stage(self, patch).uniform_share)
 
     def theory(self, patch: Patch) -> TemperatureTheory:
         assert patch.temperature is not None
@@ -100,6 +99,7 @@ class _Stage:
         self.coverage = _coverage(self.on_patch, patch)
         grid = patch.grid if self._is_normalised else mask.grid
         own = estimator.inner.rotation_noise(patch.polarization)
+        own *= 1 if self._is_normalised else self.coverage
         self.uniform_share = own / (own + float(theory.inverse("alpha", np.array(0))))
         self._kept = patch.kept(mask.grid.ell[mask.grid.half]).astype(np.float32)
         self._shares = {name: estimator.shares(patch, name, grid.ell) for name in _IMPROVED}
@@ -128,7 +128,8 @@ class _Stage:
         ours = {"alpha": fields["alpha"] - uniform * taper, "kappa": fields["kappa"]}
         for name, (_, share) in self._shares.items():
             fields[name] = fields[name] + where * filter_maps(theirs[name] - ours[name], share)
-        fields["alpha"] += where * taper * np.float32(self.uniform_share * further)
+        # Over the whole grid, since A_ℓ would magnify any shape in it.
+        fields["alpha"] += taper * np.float32(self.uniform_share * further)
         checks = self._filters(theirs["kappa"], ours["kappa"], found["curl"])
         checks["white_t"] = found["white"]
         checks = {name: estimate.cropped(maps) * weight for name, maps in checks.items()}
