@@ -69,14 +69,11 @@ def _field_responses(estimator: Estimator, patches: tuple[Patch, ...], skies: in
 
     top = _EDGE_SLACK * first.highest_mode if estimator.rough_gains(first) else math.inf
     edges = np.append(_FIELD_EDGES[0], np.divide(_FIELD_EDGES[1:], coarseness(first.grid.pixel)))
-    if len(patches) > 1:
-        return _responses(
-            respond,
-            first.grid,
-            len(patches),
-            [*_LONG_EDGES, *edges[(edges > _LONG_EDGES[-1]) & (edges <= top)]],
-        )
-    return _responses(respond, first.grid, _count(skies, first), edges[edges <= top].tolist())
+    edges = edges[edges <= top]
+    if len(patches) == 1:
+        return _responses(respond, first.grid, _count(skies, first), edges.tolist())
+    finer = [*_LONG_EDGES, *edges[edges > _LONG_EDGES[-1]]]
+    return _responses(respond, first.grid, skies, finer)
 
 
 def _gains(estimator: Estimator, patch: Patch, responses: Gains) -> Gains:
@@ -142,16 +139,16 @@ class OutputGains:
             return measure_gains(self.estimator, patch)
         places = np.linspace(0, len(self.tiles) - 1, _POOLED_SKIES).round().astype(int)
         sampled = tuple(self.tiles[place] for place in places)
-        return _gains(self.estimator, patch, _field_responses(self.estimator, sampled, 0))
+        return _gains(
+            self.estimator, patch, _field_responses(self.estimator, sampled, _POOLED_SKIES)
+        )
 
     def b_transfer(self, patch: Patch) -> Curve:
         """It follows the noise level and hardly the mask, so like patches share one."""
         assert self.record is not None
         patch = patch.polarization
-        if self.record.b_transfer and (patch.experiment, patch.grid.pixel) == (
-            self.record.experiment,
-            self.record.grid.pixel,
-        ):
+        is_own = patch.experiment == self.record.experiment
+        if self.record.b_transfer and is_own and patch.grid.pixel == self.record.grid.pixel:
             return self.record.b_transfer
         if self.tile_count < _MANY_TILES:
             return measure_b_transfer(self.estimator, replace(patch, depth=None))

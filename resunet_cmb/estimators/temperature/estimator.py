@@ -88,10 +88,8 @@ class _Stage:
     def __init__(self, estimator: WithTemperature, patch: Patch) -> None:
         assert patch.temperature is not None
         self._mask = mask = temperature_mask(patch)
-        theory, experiments = (
-            estimator.theory(patch),
-            (patch.experiment, patch.temperature.experiment),
-        )
+        theory = estimator.theory(patch)
+        experiments = patch.experiment, patch.temperature.experiment
         self._gradients = temperature_gradients(theory, *experiments, mask.grid)
         self._mean_field = self._gradients.mean_field(mask)
         self._is_normalised = estimator.inner.is_normalised
@@ -103,7 +101,7 @@ class _Stage:
         self.uniform_share = own / (own + float(theory.inverse("alpha", np.array(0))))
         self._kept = patch.kept(mask.grid.ell[mask.grid.half]).astype(np.float32)
         self._shares = {name: estimator.shares(patch, name, grid.ell) for name in _IMPROVED}
-        self._filters = _Checks(estimator, patch, grid)
+        self._checks = _Checks(estimator, patch, grid)
 
     def measure(self, polarization: np.ndarray, t: np.ndarray) -> dict[str, np.ndarray]:
         mask = self._mask
@@ -130,7 +128,7 @@ class _Stage:
             fields[name] = fields[name] + where * filter_maps(theirs[name] - ours[name], share)
         # Over the whole grid, since A_ℓ would magnify any shape in it.
         fields["alpha"] += taper * np.float32(self.uniform_share * further)
-        checks = self._filters(theirs["kappa"], ours["kappa"], found["curl"])
+        checks = self._checks(theirs["kappa"], ours["kappa"], found["curl"])
         checks["white_t"] = found["white"]
         checks = {name: estimate.cropped(maps) * weight for name, maps in checks.items()}
         return estimate._replace(fields=fields, checks=checks)
