@@ -16,11 +16,13 @@ CENTRES = np.add(CURVE_EDGES[1:], CURVE_EDGES[:-1]) / 2
 
 
 def noise_curves(study: Study, name: str) -> Curves:
-    return forecast_bands(study.patch, study.spectra, name, CURVE_EDGES) | {
+    curves = forecast_bands(study.patch, study.spectra, name, CURVE_EDGES) | {
         "signal": study.network.biased.signal(name, CURVE_EDGES).value,
         "network": study.network.smooth_noise(name, CURVE_EDGES),
         "quadratic": study.quadratic.smooth_noise(name, CURVE_EDGES),
     }
+    is_measured = np.array(CURVE_EDGES[1:]) <= study.patch.highest_mode
+    return {key: np.where(is_measured, curve, np.nan) for key, curve in curves.items()}
 
 
 def draw_noise(axes: "Axes", curves: Curves, name: str) -> None:
