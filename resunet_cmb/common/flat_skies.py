@@ -206,21 +206,22 @@ class Simulator:
 
     def draw_scalar(self, power: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A map on the patch that has `power` on `box`, and went through the sky's filters."""
-        box, (ny, nx) = self.box, self.grid.shape
-        amplitude = np.sqrt(power) * self.experiment.kept_of_sky(box) * (box.ell > 0)
-        return filter_maps(rng.standard_normal(box.shape, np.float32), amplitude / box.step)[
-            :ny, :nx
-        ]
+        ny, nx = self.grid.shape
+        return self._draw_filtered(power, 1, rng)[0, :ny, :nx]
 
     def draw_excess(
         self, power: np.ndarray, rng: np.random.Generator, ee: float = 1.0
     ) -> np.ndarray:
         """Q and U on the patch, [2, y, x], whose B has `power` on `box`, and E `ee` times it."""
         box, (ny, nx) = self.box, self.grid.shape
-        white = rng.standard_normal((2, *box.shape), dtype=np.float32)
-        amplitude = np.sqrt(power) * self.experiment.kept_of_sky(box) * (box.ell > 0)
-        e, b = filter_maps(white, amplitude / box.step)
+        e, b = self._draw_filtered(power, 2, rng)
         return np.array(eb_to_qu(e * math.sqrt(ee), b, box), np.float32)[:, :ny, :nx]
+
+    def _draw_filtered(self, power: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        box = self.box
+        white = rng.standard_normal((count, *box.shape), dtype=np.float32)
+        amplitude = np.sqrt(power) * self.experiment.kept_of_sky(box) * (box.ell > 0)
+        return filter_maps(white, amplitude / box.step)
 
     def _draw_patches(self, rng: np.random.Generator) -> np.ndarray | float:
         """A smooth, lognormal factor on the excess, with a mean square of 1."""

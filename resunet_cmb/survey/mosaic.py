@@ -167,14 +167,16 @@ class Mosaic:
                 return piece
         raise ValueError(self.left_out[min(self.left_out)])
 
+    @property
+    def _checked(self) -> range:
+        return range(min(self.observation.count, CHECKED_MAPS))
+
     def _maps(self, piece: Piece) -> list[Modes]:
-        numbers = range(min(self.observation.count, CHECKED_MAPS))
-        return [pure_modes(piece.patch)(piece.cut(number)) for number in numbers]
+        return [pure_modes(piece.patch)(piece.cut(number)) for number in self._checked]
 
     def _differences(self, piece: Piece) -> np.ndarray:
         """Those of the maps that are checked, as `split_noise` takes them."""
-        numbers = range(min(self.observation.count, CHECKED_MAPS))
-        cuts = ((cut_differences(self.observation, piece, n), piece.cut(n)) for n in numbers)
+        cuts = ((cut_differences(self.observation, piece, n), piece.cut(n)) for n in self._checked)
         return np.concatenate([without_sky(d, qu[..., :2], piece.patch) for d, qu in cuts])
 
     def _with_split_noise(self, piece: Piece) -> Patch:
@@ -210,7 +212,7 @@ class Mosaic:
         """The first piece, which is described before any other, sets the efficiency of all."""
         stated, is_first = piece.patch.temperature, self._t_levels is None
         assert stated is not None
-        maps = [piece.cut(n) for n in range(min(self.observation.count, CHECKED_MAPS))]
+        maps = [piece.cut(n) for n in self._checked]
 
         def fitted_with(fit: TemperatureFit) -> Patch:
             own = replace(stated, experiment=fit.applied_to(stated.experiment))

@@ -55,10 +55,10 @@ class Canvas:
         return edge_ramp(weights[..., 0] > 0)[self.inside].astype(np.float32)
 
 
-def edge_ramp(seen: np.ndarray) -> np.ndarray:
-    """0 on unseen pixels and 1 from RAMP pixels away from them, on a periodic grid."""
+def edge_ramp(seen: np.ndarray, width: float = RAMP, margin: int = 0) -> np.ndarray:
+    """0 up to `margin` pixels from unseen ones and 1 from `width` further, on a periodic grid."""
     if seen.all():
         return np.ones(seen.shape)
-    reach = int(np.ceil(RAMP))
+    reach = int(np.ceil(width)) + margin
     distance = ndimage.distance_transform_edt(np.pad(seen, reach, mode="wrap"))
-    return cosine_ramp(distance[reach:-reach, reach:-reach] / RAMP)
+    return cosine_ramp((distance[reach:-reach, reach:-reach] - margin) / width)

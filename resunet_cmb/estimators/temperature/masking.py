@@ -12,9 +12,9 @@ from scipy import ndimage, sparse
 from scipy.sparse.linalg import splu
 
 from resunet_cmb.common import fourier
-from resunet_cmb.common.geometry import Flat, cosine_ramp
+from resunet_cmb.common.geometry import Flat
 from resunet_cmb.common.instrument import gaussian_beam
-from resunet_cmb.estimators.guided.canvas import Canvas
+from resunet_cmb.estimators.guided.canvas import Canvas, edge_ramp
 from resunet_cmb.estimators.interface import Patch
 from resunet_cmb.estimators.quadratic.holes import small_holes
 
@@ -47,12 +47,7 @@ class TemperatureMask:
             self._solver = splu((self._stencils @ self._stencils.T).tocsc())
         closed = seen.copy()
         closed.flat[self._holes] = True
-        self.taper = np.ones(grid.shape, np.float32)
-        if not closed.all():
-            ramp = _ramp(own)
-            reach = int(ramp) + 2
-            distance = ndimage.distance_transform_edt(np.pad(closed, reach, mode="wrap"))
-            self.taper[:] = cosine_ramp((distance[reach:-reach, reach:-reach] - 1) / ramp)
+        self.taper = edge_ramp(closed, _ramp(own), margin=1).astype(np.float32)
         self.variance = self.taper**2 * seen
         self.unevenness = (self.variance * (1 / np.where(seen, depth, 1) - 1)).astype(np.float32)
         self.stencil = (2 * np.cos(grid.wavevector[grid.half] * grid.step) - 2).sum(0)
