@@ -47,6 +47,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--model", type=Path, metavar="FILE", help="default: a shipped one")
     add("--unbiased", action="store_true", help="apply A_ℓ to the maps")
     add("--mpi", action="store_true", help="use the ranks of mpi4py.futures")
+    add("--gpu", action="store_true", help="run the network on a GPU, through Keras")
     spectra_options.add_to(parser)
     add = parser.add_argument_group("how the map was observed").add_argument
     add("--mask", type=Path, metavar="FILE", help="1 where the sky was seen")
@@ -109,9 +110,9 @@ def _estimate(options: argparse.Namespace) -> "Reconstruction":
     if not options.quadratic:
         if options.with_ee or options.no_harden or options.cosmology:
             raise ValueError("--with-ee, --no-harden and --cosmology are for --quadratic.")
-        return reconstruct(*options.maps, **described)
-    if described.pop("model", None):
-        raise ValueError("Give --quadratic or --model, not both.")
+        return reconstruct(*options.maps, **described, gpu=options.gpu)
+    if described.pop("model", None) or options.gpu:
+        raise ValueError(f"Give --quadratic or --{'gpu' if options.gpu else 'model'}, not both.")
     described |= {"harden": not options.no_harden, "with_ee": options.with_ee}
     return quadratic_estimate(*options.maps, **described | sky_options.given_spectra(options))
 

@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import resunet_cmb.common.xla  # noqa: F401  (it must act before TensorFlow loads)
-
 if TYPE_CHECKING:
     from resunet_cmb.estimators.paper import build_resunet
     from resunet_cmb.models import load_model, shipped_model

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 
 from resunet_cmb.common.geometry import PAPER_PIXEL
 from resunet_cmb.common.instrument import Experiment
-from resunet_cmb.common.learning.archive import load_archive
+from resunet_cmb.common.learning.archive import SavedNetwork, load_archive
+from resunet_cmb.common.learning.devices import has_gpu
 from resunet_cmb.common.learning.recipe import QUICK
 from resunet_cmb.common.outputs import PathLike, require_file
 from resunet_cmb.common.resolution import PAPER_ONLY
 from resunet_cmb.common.theory import Spectra
+from resunet_cmb.estimators.guided.estimator import GuidedEstimator
+from resunet_cmb.estimators.guided.weights import Corrections, Layout
 from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.estimators.record import ModelRecord
 
@@ -52,14 +55,33 @@ class Trained:
 
     @cached_property
     def estimator(self) -> Estimator:
-        from resunet_cmb.estimators.guided.estimator import GuidedEstimator, GuidedModel
+        """Keras loads only for the paper's network, or a guided one with a head."""
+        spectra, is_guided = self.record.spectra, self.record.preset == "guided"
+        reopen = None
+        if isinstance(self.source, Path):
+            reopen = partial(_reopened, self.source, spectra)
+            if is_guided and not (layout := self.saved[0]).width:
+                return GuidedEstimator(spectra=spectra, layout=layout, corrections=self.saved[1])
+        if is_guided:
+            return replace(self.model.estimator(spectra), reopen=reopen)
         from resunet_cmb.estimators.paper import PaperEstimator
 
-        spectra, is_file = self.record.spectra, isinstance(self.source, Path)
-        reopen = partial(_reopened, self.source, spectra) if is_file else None
-        if isinstance(self.model, GuidedModel):
-            return GuidedEstimator(self.model.network, spectra, reopen)
-        return PaperEstimator(self.model, spectra, reopen)
+        return PaperEstimator(spectra=spectra, network=self.model, reopen=reopen)
+
+    @cached_property
+    def saved(self) -> tuple[Layout, Corrections]:
+        """What a guided model's file holds of its stages."""
+        saved, home = SavedNetwork.read(self.source), "layers/guided_network"
+        corrections = Corrections(*saved.of_layer(f"{home}/layers/stages"), *saved.of_layer(home))
+        return Layout(**saved.config["settings"]), corrections
+
+    def on_gpu(self) -> Trained:
+        """The same, loaded by Keras, which then runs it on the GPU."""
+        if not has_gpu():
+            raise ValueError(
+                "`gpu` needs a GPU, and Keras sees none. Install the package's cuda extra."
+            )
+        return replace(self, source=self.model)
 
 
 @lru_cache(maxsize=2)
@@ -72,10 +94,7 @@ def load_model(path: PathLike) -> "keras.Model":
 
     `model.predict(qu)` takes untapered Q, U in µK, [batch, y, x, 2], and returns α, κ, τ and E.
     """
-    record = ModelRecord.read(path)
-    import resunet_cmb.estimators.guided.estimator  # noqa: F401  (it registers the custom layers)
-
-    return load_archive(path, record)
+    return load_archive(path, ModelRecord.read(path), "resunet_cmb.estimators.guided.model")
 
 
 def shipped_model(noise: float, beam: float | None = None, *, preset: str = "guided") -> Path:

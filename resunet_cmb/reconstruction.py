@@ -20,8 +20,9 @@ from resunet_cmb.common.theory import Cosmology
 from resunet_cmb.estimators.gains import OutputGains
 from resunet_cmb.estimators.interface import Estimator
 from resunet_cmb.estimators.quadratic.estimator import QuadraticEstimator
+from resunet_cmb.estimators.record import ModelRecord
 from resunet_cmb.estimators.temperature.estimator import WithTemperature
-from resunet_cmb.models import Trained, choose_model, open_model, shipped_pixels
+from resunet_cmb.models import choose_model, open_model, shipped_pixels
 from resunet_cmb.spectra.band_powers import band_powers
 from resunet_cmb.spectra.cross import cross_spectra
 from resunet_cmb.spectra.measurement import Measurement
@@ -63,7 +64,7 @@ class Reconstruction:
         Unless the model has A_ℓ for this very patch, it is measured through the map's own mask
         and noise, which costs about ten reconstructions.
         """
-        if self._job.trained is None or self._job.unbiased:
+        if self._job.record is None or self._job.unbiased:
             return self
         return replace(replace(self._job, unbiased=True).run(), rotation=self.rotation)
 
@@ -166,7 +167,7 @@ class Reconstruction:
             "POLCCONV": "COSMO",
             "ALPHADEF": "Q + iU -> exp(2i alpha) (Q + iU), COSMO convention",
             "UNBIASED": (
-                self._job.unbiased or self._job.trained is None,
+                self._job.unbiased or self._job.record is None,
                 "whether A_l was applied",
             ),
         }
@@ -189,7 +190,7 @@ class Reconstruction:
 class _Job:
     mosaic: Mosaic
     estimator: Estimator
-    trained: Trained | None = None
+    record: ModelRecord | None = None  # of a network
     mpi: bool = False
     unbiased: bool = False
 
@@ -199,14 +200,13 @@ class _Job:
     def report(self) -> Reconstruction:
         """Run, and say what the map showed of itself."""
         reconstruction = self.run()
-        is_fixed = self.trained is not None and self.trained.record.architecture.tapers
+        is_fixed = self.record is not None and self.record.architecture.tapers
         self.mosaic.report(filters_follow=not is_fixed)
         return reconstruction
 
     def run(self) -> Reconstruction:
-        record = self.trained.record if self.trained else None
         tiles = len(self.mosaic), tuple(self.mosaic.patches)
-        gains = OutputGains(self.estimator, record, self.unbiased, *tiles)
+        gains = OutputGains(self.estimator, self.record, self.unbiased, *tiles)
         blended = Blender(self.mosaic, self.estimator, gains, self.mpi).blend()
         observation = self.mosaic.observation
         as_given = partial(observation.sky.as_given, signed=False)
@@ -256,6 +256,7 @@ def reconstruct(
     mask_t: Any = None,
     ivar_t: Any = None,
     mpi: bool = False,
+    gpu: bool = False,
 ) -> Reconstruction:
     """Return the least-error estimates of α, κ, τ and E, and B with the distortions undone.
 
@@ -300,6 +301,7 @@ def reconstruct(
         mask_t: 1 where it may be used, within `mask`. The default is any that `mask` has for T.
         ivar_t: Its inverse variance. The default is the pattern of `ivar`.
         mpi: Spread the tiles and the calibrations over the ranks of `mpi4py.futures`.
+        gpu: Load Keras, and run the network on its GPU, on several maps or tiles at once.
     """
     observation = _observe(locals())
     # The map may change the noise, and so the model. Shipped ones share a grid and spectra.
@@ -314,6 +316,8 @@ def reconstruct(
     mosaic = Mosaic(replace(observation, pixel_range=pixels), record.spectra)
     observation = mosaic.observation
     trained = choose_model(model, observation.nominal, mosaic.central.patch.grid.pixel)
+    if gpu:
+        trained = trained.on_gpu()
     if record.architecture.tapers:
         patch = mosaic.central.patch
         plain = observation.experiment == observation.nominal and not observation.pixel_window
@@ -325,7 +329,7 @@ def reconstruct(
                 "The paper's network takes only whole 128 × 128 patches of 2.34375′ pixels, with "
                 "even white noise. For other maps leave out the model, or use a guided one."
             )
-    return _Job(mosaic, _for(observation, trained.estimator), trained, mpi).report()
+    return _Job(mosaic, _for(observation, trained.estimator), trained.record, mpi).report()
 
 
 def quadratic_estimate(

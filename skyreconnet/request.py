@@ -22,7 +22,7 @@ from skyreconnet.methods.logarithm import Logarithm, is_nearer_gaussian_as_logar
 from skyreconnet.methods.not_negative import NotNegative
 from skyreconnet.methods.whole_map import ByNetwork, Exact, is_whole_sphere
 from skyreconnet.network.designs import FOREGROUND
-from skyreconnet.network.fill import NetworkFill, opened, record_of
+from skyreconnet.network.fill import NetworkFill, predictor, record_of
 from skyreconnet.network.storage import shipped_model
 from skyreconnet.observed import (
     Standardised,
@@ -124,7 +124,7 @@ class Request:
         exact = self._exact(sky)
         if self.method == "exact":
             return exact
-        network = opened(self.model or shipped_model(preset=FOREGROUND)).predict_on_batch
+        network = predictor(self.model or shipped_model(preset=FOREGROUND))
         if self.check:
             try:
                 trial.require_sound_correction(sky, lambda s: Corrected(s, self._exact(s), network))

@@ -5,8 +5,9 @@ import numpy as np
 from keras import ops
 
 from resunet_cmb.common.geometry import Flat, cosine_taper
+from resunet_cmb.common.ops import Tensor
 from resunet_cmb.estimators.guided.canvas import Canvas
-from resunet_cmb.estimators.guided.fourier_ops import Tensor, hartley
+from resunet_cmb.estimators.guided.planes import hartley
 
 LOSS_EDGES = (0, 110, 250, 375, 500, 750, 1000, 1500, 2000, 3000, 4500)
 _RIM_TAPER, _CROP_TAPER = 6, 8  # pixels

@@ -99,7 +99,13 @@ def _tapered(maps: keras.KerasTensor, name: str) -> keras.KerasTensor:
 class PaperEstimator(NetworkEstimator):
     """Its network works in physical units."""
 
+    network: keras.Model
+
+    @property
+    def weights(self) -> list[np.ndarray]:
+        return list(self.network.get_weights())
+
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
-        fields = compiled(self.network)(qu[None].astype(np.float32, copy=False), qu.shape)
+        fields = compiled(self.network)(qu.astype(np.float32, copy=False))
         taper = patch.grid.paper_taper()
         return Estimate(fields, 0, taper, np.ones_like(taper))

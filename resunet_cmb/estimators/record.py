@@ -31,7 +31,9 @@ class ModelRecord(Record):
     """What a model was trained for. Its `preset` is a key of ARCHITECTURES."""
 
     SYSTEM = "ResUNet-CMB"
-    VERSION = 2  # version 1 lacks `pixel_range`, and the spectra of temperature
+    # Version 1 lacks `pixel_range` and the spectra of temperature. In 1 and 2 a guided network
+    # always has a head.
+    VERSION = 3
 
     experiment: Experiment
     noise_range: tuple[float, float]  # µK-arcmin

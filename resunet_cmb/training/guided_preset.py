@@ -13,6 +13,7 @@ from resunet_cmb.common.geometry import PAPER_PIXEL, Flat
 from resunet_cmb.common.io.datasets.header import Example
 from resunet_cmb.common.learning.recipe import Batch, Recipe, Schedule
 from resunet_cmb.estimators.guided.canvas import Canvas
+from resunet_cmb.estimators.guided.weights import Corrections
 from resunet_cmb.evaluation.stored_skies import as_skies
 from resunet_cmb.training.guided_batches import GuidedBatches, experiments_between, wide_experiments
 from resunet_cmb.training.plan import Plan
@@ -25,7 +26,7 @@ _QUIET = 0.6  # µK-arcmin. Below this the estimator needs more rounds and a fin
 _SILENT = 0.15  # and below this, more rounds still
 
 _USUAL = Recipe(
-    {"stages": 6, "order": 1, "width": 16, "pixel": PAPER_PIXEL},
+    {"stages": 6, "order": 1, "width": 0, "pixel": PAPER_PIXEL},
     batch_size=2,  # on each device
     learning_rate=0.02,
     schedule=Schedule(epochs=8, steps_per_epoch=40, anneal=True),
@@ -70,9 +71,11 @@ class GuidedLesson:
     def build(self) -> "keras.Model":
         from resunet_cmb.estimators.guided.network import GuidedNetwork
 
-        network = GuidedNetwork(**self.recipe.architecture)
-        if self.noise < _QUIET and not self.plan.is_wide:
-            network.stages.start_cautiously()
+        network = GuidedNetwork(self.recipe.architecture)
+        if self.plan.refine:
+            network.start_from(self.plan.refine.saved[1].stretched(network.layout.stages))
+        elif self.noise < _QUIET and not self.plan.is_wide:
+            network.start_from(Corrections.cautious(network.layout.stages))
         return network
 
     def loss(self) -> dict[str, Any]:
@@ -99,7 +102,7 @@ class GuidedLesson:
         return list(map(stored, data.arrays("validation", size, seed=0), range(steps)))
 
     def for_users(self, weights: list[np.ndarray]) -> "keras.Model":
-        from resunet_cmb.estimators.guided.estimator import GuidedModel
+        from resunet_cmb.estimators.guided.model import GuidedModel
 
         model = GuidedModel(self.recipe.architecture)
         model.network.set_weights(weights)

@@ -114,7 +114,7 @@ class QuickLesson:
         from resunet_cmb.estimators.paper import shift_output
 
         skies, deviations, taper = self.typical_skies, self.crops.deviations, Flat().paper_taper()
-        found = [compiled(network)(qu[None] / deviations["q"], qu.shape) for qu in skies.qu]
+        found = [compiled(network)(qu / deviations["q"]) for qu in skies.qu]
         for name in self.fields:
             truth = getattr(skies, name).mean(axis=0) / deviations[name]
             error = np.mean([maps[name] for maps in found], axis=0) - truth

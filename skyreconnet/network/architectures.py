@@ -7,7 +7,6 @@ import keras
 from resunet_cmb.common.geometry import Healpix, Lattice
 from skyreconnet.network import layers
 from skyreconnet.network.designs import CHANNELS, DESIGNS, PAPER_WIDTH, TILE, require_trainable
-from skyreconnet.network.filter_steps import FilterSteps
 from skyreconnet.network.unet import UNet
 
 HALO = 4  # pixels of true neighbours about each strip
@@ -49,7 +48,7 @@ def build_fast(
     rough = layers.ToTiles(shape, 2 * HALO, name="rough_tiles")([standard, seen])
     rough = layers.PyramidFill(name="pyramid_fill")(rough)
     rough = layers.FromTiles(shape, 2 * HALO, name="rough_fill")(rough)
-    filtered = FilterSteps(shape, stages, steps, name="filter_steps")(rough, seen)
+    filtered = layers.FilterSteps(shape, stages, steps, name="filter_steps")(rough, seen)
     tiles = layers.ToTiles(shape, HALO, name="to_strips")([filtered, rough, seen])
     correction = UNet("unet1", width, levels, kernel_size)(tiles)
     correction = layers.FromTiles(shape, HALO, name="from_strips")(correction)

@@ -1,7 +1,8 @@
-"""A trained network as a fill under one mask. Keras loads only once the request is known good."""
+"""A trained network as a fill under one mask. NumPy runs a file, and Keras its own model."""
 
 import os
 import warnings
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from resunet_cmb.common.geometry import Flat, Healpix, Lattice, lattice_of
-from resunet_cmb.common.notices import log
-from skyreconnet.network.storage import FillRecord, load_model, model_record, shipped_model
+from skyreconnet.network.on_numpy import on_numpy
+from skyreconnet.network.storage import FillRecord, model_record, shipped_model
 
 if TYPE_CHECKING:
     import keras
@@ -20,11 +21,7 @@ class NetworkFill:
     """Fills maps [1, size]. `model` is a Keras model, a path, or None for the shipped one."""
 
     def __init__(self, model: Any, grid: Lattice, seen: np.ndarray) -> None:
-        if _is_path(model):
-            _require_match(model_record(model).grid, grid)
-        model = opened(model)
-        trained_on = lattice_of(tuple(model.input_shape[0][1:]))
-        _require_match(trained_on, grid)
+        _require_match(_grid_of(model), grid)
         only_mask = getattr(record_of(model), "only_mask", None)
         if only_mask is not None and (only_mask != seen[0]).any():
             warnings.warn(
@@ -32,13 +29,13 @@ class NetworkFill:
                 "one, or use the fast network.",
                 stacklevel=2,
             )
-        self.model = model if trained_on == grid else _resized(model, grid)
+        self.predict = predictor(model, grid)
         self.mask = seen.reshape(1, *grid.shape).astype(np.float32)
 
     def __call__(self, maps: np.ndarray) -> np.ndarray:
         # One map at a time: there is then a single shape to compile, however many are asked for.
         sky = maps.reshape(self.mask.shape).astype(np.float32)
-        filled = np.asarray(self.model.predict_on_batch([sky, self.mask]), float)
+        filled = np.asarray(self.predict([sky, self.mask]), float)
         if not np.isfinite(filled).all():
             raise ValueError("The network gave non-finite values. Use the exact method.")
         return filled.reshape(maps.shape)
@@ -49,13 +46,20 @@ def record_of(model: Any) -> FillRecord | None:
     return model_record(model) if _is_path(model) else getattr(model, "record", None)
 
 
-def opened(model: Any) -> "keras.Model":
+def predictor(model: Any, grid: Lattice | None = None) -> Callable[[list[np.ndarray]], Any]:
+    """The model's `predict_on_batch`, on its own grid or on an image of another size."""
+    own = _grid_of(model)
     if _is_path(model):
-        path = Path(model or shipped_model()).resolve()
-        return _loaded(path, path.stat().st_mtime_ns)
+        return on_numpy(Path(model or shipped_model()), grid or own)
+    return (model if grid in (None, own) else _resized(model, grid)).predict_on_batch
+
+
+def _grid_of(model: Any) -> Lattice:
+    if _is_path(model):
+        return model_record(model).grid
     if [getattr(x, "name", None) for x in getattr(model, "inputs", [])] != ["sky", "mask"]:
         raise ValueError("`model` takes a SkyReconNet from skyreconnet.load_model, or its path.")
-    return model
+    return lattice_of(tuple(model.input_shape[1][1:]))
 
 
 def _is_path(model: Any) -> bool:
@@ -76,12 +80,6 @@ def _require_match(trained_on: Lattice, grid: Lattice) -> None:
         f"The model was trained at {trained_on}, and the map has {grid}. Use the exact method, "
         f"or {remedy}."
     )
-
-
-@lru_cache(maxsize=4)
-def _loaded(path: Path, modified: int) -> "keras.Model":
-    log.info("Loading the network, which takes some seconds.")
-    return load_model(path)
 
 
 @lru_cache(maxsize=4)

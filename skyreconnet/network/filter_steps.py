@@ -1,18 +1,17 @@
 """Trained harmonic filtering, which carries information across the holes before the U-Net."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import keras
 import numpy as np
-from keras import ops
 
-from skyreconnet.network.layers import GridLayer, register
-from skyreconnet.network.transforms import KNOTS, transform_of
+from resunet_cmb.common import ops
+from resunet_cmb.common.geometry import Lattice
+from skyreconnet.network.transforms import KNOTS, Converter, transform_of
 
 _LOG_REST_BIAS = 2.66  # log 4, for the quarter of the modes beyond the band, less E log χ²
-_PER_STEP = 3 * len(KNOTS)  # β, η and k
-_HIDDEN_UNITS = 32
+PER_STEP = 3 * len(KNOTS)  # β, η and k
+FEATURES, HIDDEN_UNITS = len(KNOTS) + 3, 32
 
 # Saved weights are corrections to the values below, so changing one changes every saved model.
 _HIDDEN_SCALE = 4  # divides the hidden units, so that early training moves the filters gently
@@ -27,8 +26,7 @@ _REST_FLOOR, _POWER_FLOOR = 1e-5, 1e-8  # of the map's variance, inside logarith
 _SHAPE, _LAST_POWER, _NOISE_OVER_LAST, _SEEN_SHARE = (0, 4), (-2, 2), (-1.5, 1), (0.75, 0.25)
 
 
-@register
-class FilterSteps(GridLayer):
+class Descent:
     """Fit harmonic coefficients a to the seen pixels M d, by a fixed number of steps
 
         v ← β v + η (Yᵀ M (d - Y a) - k a),    a ← a + v.
@@ -39,58 +37,45 @@ class FilterSteps(GridLayer):
     ours, not the paper's. Maps and the mask M are [n, size], standardised to unit variance.
     """
 
-    def __init__(self, map_shape: Sequence[int], stages: int, steps: int, **kwargs: Any) -> None:
-        super().__init__(map_shape, **kwargs)
-        self.stages, self.steps = stages, steps
-        self.transform = transform_of(self.grid)
-        self.hidden = [keras.layers.Dense(_HIDDEN_UNITS, "tanh") for _ in range(stages)]
-        self.settings = [
-            keras.layers.Dense(steps * _PER_STEP, kernel_initializer="zeros") for _ in range(stages)
-        ]
+    def __init__(self, grid: Lattice, steps: int, convert: Converter) -> None:
+        self.steps, self.transform = steps, transform_of(grid, convert)
 
-    def build(self, maps_shape: Any, seen_shape: Any) -> None:
-        for hidden, settings in zip(self.hidden, self.settings, strict=True):
-            hidden.build((None, len(KNOTS) + 3))
-            settings.build((None, hidden.units))
-
-    def call(self, maps: Any, seen: Any, training: bool = False) -> Any:
+    def __call__(self, weights: list[Any], maps: Any, seen: Any, *, unroll: bool = False) -> Any:
+        """`weights` has, for each stage, the kernels and biases of its two dense layers."""
         transform = self.transform
         data, mask = transform.arrange(maps), transform.arrange(seen)
 
-        def step(state: Any, setting: Any) -> tuple[Any, Any]:
+        def step(settings: Any, index: Any, state: Any) -> Any:
             modes, velocity = state
-            momentum, rate, shrinkage = map(transform.gains, ops.split(setting, 3, axis=1))
+            momentum, rate, shrinkage = map(transform.gains, ops.split(settings[index], 3, axis=1))
             pull = transform.analysis(mask * (data - transform.synthesis(modes)))
             velocity = momentum * velocity + rate * pull - shrinkage * modes
-            return (modes + velocity, velocity), None
+            return modes + velocity, velocity
 
         modes = transform.analysis(data)
         state, fill = (modes, ops.zeros_like(modes)), data
-        for stage in range(self.stages):
-            settings = self._settings(stage, *self._describe(fill, state[0], seen))
-            # A loop compiles sooner, but TensorFlow cannot differentiate it under XLA.
-            if training:
-                for setting in ops.unstack(settings, self.steps):
-                    state, _ = step(state, setting)
-            else:
-                state, _ = ops.scan(step, state, settings)
+        progress = np.linspace(0, 1, len(weights) * self.steps, dtype="float32")
+        for own, done in zip(weights, progress.reshape(len(weights), -1, 1, 1), strict=True):
+            settings = self._settings(own, done, *self._describe(fill, state[0], seen))
+            state = ops.repeat_steps(partial(step, settings), self.steps, state, unroll=unroll)
             fill = mask * data + (1 - mask) * transform.synthesis(state[0])
         return transform.restore(fill)
 
-    def _settings(self, stage: int, log_power: Any, log_noise: Any, features: Any) -> Any:
+    def _settings(
+        self, weights: Any, done: np.ndarray, log_power: Any, log_noise: Any, features: Any
+    ) -> Any:
         """Return β, η and η k at the knots, [steps, n, 3 knots]."""
-        learnt = self.settings[stage](self.hidden[stage](features) / _HIDDEN_SCALE)
-        learnt = ops.transpose(ops.reshape(learnt, (-1, self.steps, _PER_STEP)), (1, 0, 2))
+        hidden = ops.tanh(ops.matmul(features, weights[0]) + weights[1]) / _HIDDEN_SCALE
+        learnt = ops.matmul(hidden, weights[2]) + weights[3]
+        learnt = ops.transpose(ops.reshape(learnt, (-1, self.steps, PER_STEP)), (1, 0, 2))
         momentum, rate, shift = ops.split(learnt, 3, axis=2)
-        done = np.linspace(0, 1, self.stages * self.steps, dtype="float32")
-        done = ops.convert_to_tensor(done.reshape(self.stages, -1, 1, 1)[stage])
         # Untrained, the noise level falls from step to step towards the map's own.
         falling = log_power[:, -1:] + _FIRST_LEVEL - _LEVEL_FALL * done
         level = ops.logaddexp(falling, log_noise - _LEVEL_MARGIN)
         ratio = ops.exp(ops.minimum(level - log_power + _RATIO_REACH * shift, _MOST_LOG_RATIO))
-        largest = ops.convert_to_tensor(self.transform.LARGEST_GAINS.astype("float32"))
-        rate = _STEP * ops.exp(_STEP_REACH * rate) / (largest + ratio)
-        momentum = _FIRST_MOMENTUM + _MOMENTUM_RISE * done + _MOMENTUM_REACH * momentum
+        largest = self.transform.LARGEST_GAINS.astype("float32")
+        rate = _STEP * ops.exp(_STEP_REACH * rate) / (ratio + largest)
+        momentum = _MOMENTUM_REACH * momentum + (_FIRST_MOMENTUM + _MOMENTUM_RISE * done)
         return ops.concatenate([momentum, rate, rate * ratio], axis=2)
 
     def _describe(self, fill: Any, modes: Any, seen: Any) -> tuple[Any, Any, Any]:
@@ -109,9 +94,3 @@ class FilterSteps(GridLayer):
         typical = _SHAPE, _LAST_POWER, _NOISE_OVER_LAST, _SEEN_SHARE
         features = [(x - centre) / spread for x, (centre, spread) in zip(raw, typical, strict=True)]
         return log_power, log_noise, ops.concatenate(features, axis=1)
-
-    def compute_output_shape(self, maps_shape: Any, seen_shape: Any) -> Any:
-        return maps_shape
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "stages": self.stages, "steps": self.steps}

@@ -78,8 +78,6 @@ def load_model(path: PathLike | None = None) -> "keras.Model":
     `model.predict([skies, masks])` fills maps, and `model.record` says how it was trained.
     """
     record = model_record(path)
-    import skyreconnet.network.architectures  # noqa: F401  (registers the layers)
-
-    model = load_archive(path or shipped_model(), record)
+    model = load_archive(path or shipped_model(), record, "skyreconnet.network.architectures")
     model.jit_compile = record.preset in DESIGNS and DESIGNS[record.preset].has_physics
     return model

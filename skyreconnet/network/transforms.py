@@ -4,25 +4,28 @@ Each works on maps in a layout of its own (`arrange`, `restore`), in which a val
 broadcasts as [n, 1]. Its coefficients are laid out for `gains`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from keras import ops
 from scipy.fft import dct
 from scipy.special import sph_legendre_p_all
 
+from resunet_cmb.common import ops
 from resunet_cmb.common.geometry import Flat, Healpix, Lattice
+
+Converter = Callable[[np.ndarray], Any]  # makes a table what the engine multiplies by
 
 KNOTS = np.array([0, 0.02, 0.05, 0.1, 0.17, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.93, 1])
 """Where filters have a value of their own, as fractions of the highest wavenumber."""
 
 
 class _Transform:
-    def __init__(self, wavenumbers: np.ndarray) -> None:
+    def __init__(self, wavenumbers: np.ndarray, convert: Converter) -> None:
         hats = np.stack([np.interp(wavenumbers, KNOTS, row, 0, 0) for row in np.eye(len(KNOTS))])
         self.mode_shape = wavenumbers.shape
-        self.hats = _tensor(hats.reshape(len(KNOTS), -1))
-        self.mode_counts = _tensor(hats.reshape(len(KNOTS), -1).sum(axis=1) + 1e-3)
+        self.hats = _table(convert, hats.reshape(len(KNOTS), -1))
+        self.mode_counts = _table(convert, hats.reshape(len(KNOTS), -1).sum(axis=1) + 1e-3)
 
     def gains(self, at_knots: Any) -> Any:
         """Interpolate filters [n, knots] to every mode."""
@@ -42,7 +45,7 @@ class SphereTransform(_Transform):
     # Near the poles HEALPix aliases the highest ℓ, and YᵀY has eigenvalues up to 2 there.
     LARGEST_GAINS = np.interp(KNOTS, [0.6, 0.8], [1.05, 2.05])
 
-    def __init__(self, sphere: Healpix) -> None:
+    def __init__(self, sphere: Healpix, convert: Converter) -> None:
         nside, orders = sphere.nside, np.arange(sphere.lmax + 1)
         info = sphere.base.sht_info()
         # The polar rings differ in length. The others alternate between two phases.
@@ -70,15 +73,15 @@ class SphereTransform(_Transform):
         self.polar_orders = 5 * nside // 2
         fourier = [np.stack([waves(ring, self.polar_orders) for ring in groups[0]])]
         fourier += [waves(group[0], len(orders)) for group in groups[1:]]
-        self.fourier = [_tensor(matrix) for matrix in fourier]
+        self.fourier = [_table(convert, matrix) for matrix in fourier]
 
         m = orders[:, None, None]
         ell = m + np.arange(2)[:, None] + np.arange(0, len(orders), 2)
         table = sph_legendre_p_all(sphere.lmax, sphere.lmax, info["theta"][rings])[0]
-        self.legendre = _tensor(
+        self.legendre = _table(convert, 
             table[ell.clip(max=sphere.lmax), m] * (ell <= sphere.lmax)[..., None]
         )
-        super().__init__(ell / sphere.lmax)
+        super().__init__(ell / sphere.lmax, convert)
 
     def arrange(self, maps: Any) -> Any:
         rings = ops.take(ops.pad(maps, [[0, 0], [0, 1]]), self.pixels, axis=1)
@@ -96,7 +99,7 @@ class SphereTransform(_Transform):
         waves[0] = ops.pad(waves[0], [[0, 0], [0, 0], [0, 2 * (orders - self.polar_orders)]])
         by_order = ops.reshape(ops.concatenate(waves), (count, 2, -1, orders, 2))
         by_order = ops.reshape(ops.transpose(by_order, (3, 1, 4, 2, 0)), (orders, 2, -1, count))
-        modes = ops.einsum("mpnr,mplr->mpnl", by_order, self.legendre)
+        modes = ops.matmul(by_order, ops.swapaxes(self.legendre, 2, 3))
         return ops.reshape(modes, (orders, 2, 2, -1, self.mode_shape[-1]))
 
     def synthesis(self, modes: Any) -> Any:
@@ -107,10 +110,8 @@ class SphereTransform(_Transform):
         )
         waves = ops.transpose(ops.reshape(by_order, (orders, 2, 2, -1, count)), (4, 1, 3, 0, 2))
         polar, *belt = ops.split(ops.reshape(waves, (count, -1, 2 * orders)), self.group_ends)
-        groups = [ops.einsum("rnm,rpm->rnp", polar[..., : 2 * self.polar_orders], self.fourier[0])]
-        groups += [
-            ops.einsum("rnm,pm->rnp", *pair) for pair in zip(belt, self.fourier[1:], strict=True)
-        ]
+        parts = zip([polar[..., : 2 * self.polar_orders], *belt], self.fourier, strict=True)
+        groups = [ops.matmul(part, ops.swapaxes(matrix, -1, -2)) for part, matrix in parts]
         return _fold(ops.reshape(ops.concatenate(groups), (count, 2, -1, length)))
 
     def gains(self, at_knots: Any) -> Any:
@@ -125,11 +126,11 @@ class PlaneTransform(_Transform):
 
     LARGEST_GAINS = np.full(len(KNOTS), 1.05)
 
-    def __init__(self, plane: Flat) -> None:
+    def __init__(self, plane: Flat, convert: Converter) -> None:
         self.plane = plane
-        self.rows, self.columns = (_tensor(dct(np.eye(side), norm="ortho")) for side in plane.shape)
+        self.rows, self.columns = (_table(convert, dct(np.eye(side), norm="ortho")) for side in plane.shape)
         ky, kx = (np.arange(side) / side for side in plane.shape)
-        super().__init__(np.hypot(ky[:, None], kx) / np.sqrt(2))
+        super().__init__(np.hypot(ky[:, None], kx) / np.sqrt(2), convert)
 
     def arrange(self, maps: Any) -> Any:
         return ops.transpose(ops.reshape(maps, (-1, *self.plane.shape)), (1, 0, 2))
@@ -150,8 +151,8 @@ class PlaneTransform(_Transform):
         return self.mean_at_knots(ops.transpose(modes**2, (1, 0, 2)))
 
 
-def transform_of(grid: Lattice) -> SphereTransform | PlaneTransform:
-    return SphereTransform(grid) if isinstance(grid, Healpix) else PlaneTransform(grid)
+def transform_of(grid: Lattice, convert: Converter) -> SphereTransform | PlaneTransform:
+    return SphereTransform(grid, convert) if isinstance(grid, Healpix) else PlaneTransform(grid, convert)
 
 
 def _fold(rings: Any) -> Any:
@@ -160,6 +161,6 @@ def _fold(rings: Any) -> Any:
     return ops.concatenate([north + south, north - south], axis=1)
 
 
-def _tensor(array: np.ndarray) -> Any:
+def _table(convert: Converter, array: np.ndarray) -> Any:
     # Denormal numbers, which Legendre functions reach near the poles, are slow to multiply.
-    return ops.convert_to_tensor(np.where(np.abs(array) < 1e-12, 0, array).astype("float32"))
+    return convert(np.where(np.abs(array) < 1e-12, 0, array).astype("float32"))

@@ -1,10 +1,17 @@
 """`.keras` archives that carry a versioned record of what the model is for."""
 
+import io
 import json
+import random
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from importlib import import_module
+from itertools import count, takewhile
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import numpy as np
 
 from resunet_cmb.common.outputs import PathLike, atomic_write, require_file
 
@@ -86,14 +93,54 @@ def save_archive(model: "keras.Model", record: Record, path: PathLike) -> None:
                 archive.writestr(name, content)
 
 
-def load_archive(path: PathLike, record: Record) -> "keras.Model":
-    """Load the model in Keras's safe mode. Import the module of its custom layers first.
+class SavedNetwork(NamedTuple):
+    """What Keras wrote of a model, read without Keras."""
+
+    config: dict[str, Any]
+    weights: dict[str, np.ndarray]  # by their paths, such as "layers/conv2d/vars/0"
+
+    @classmethod
+    def read(cls, path: PathLike) -> Self:
+        import h5py
+
+        def keep(name: str, item: Any) -> None:
+            if isinstance(item, h5py.Dataset):
+                if item.external or item.is_virtual:
+                    raise ValueError(f"{path} takes its weights from other files. It is not ours.")
+                weights[name] = item[()]
+
+        weights: dict[str, np.ndarray] = {}
+        with zipfile.ZipFile(path) as archive:
+            with h5py.File(io.BytesIO(archive.read("model.weights.h5"))) as stored:
+                stored.visititems(keep)
+            return cls(json.loads(archive.read("config.json"))["config"], weights)
+
+    def of_layer(self, path: str) -> list[np.ndarray]:
+        """A layer's own weights, in the order in which it added them."""
+        names = (f"{path}/vars/{place}" for place in count())
+        return [self.weights[name] for name in takewhile(self.weights.__contains__, names)]
+
+
+@contextmanager
+def _sparing_random_state() -> Iterator[None]:
+    """Keras draws seeds from the global generator as it loads, and as it builds layers."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
+
+
+def load_archive(path: PathLike, record: Record, layers: str) -> "keras.Model":
+    """Load the model in Keras's safe mode. `layers` is the module that registers our layers.
 
     Its `record` attribute is all that we add. Keras finds our layers by their registered names,
     not by their modules, so they may move but must keep those names.
     """
-    import keras
+    with _sparing_random_state():
+        import keras
 
-    model = keras.saving.load_model(path, compile=False, safe_mode=True)
+        import_module(layers)
+        model = keras.saving.load_model(path, compile=False, safe_mode=True)
     model.record = record
     return model
