@@ -40,7 +40,7 @@ def draw_fields(
     """Draw a reconstruction's planes, in grey where the window is zero, and the map's own power."""
     fields = dict(zip(planes.components, planes.values[0], strict=True))
     usable = fields["window"] > 0
-    view = MapView(planes.geometry, footprint=np.flatnonzero(usable))
+    view = MapView(planes.geometry, footprint=np.flatnonzero(usable), located=planes)
     height = 3.0 * np.clip(view.index.shape[0] / view.index.shape[1], 0.4, 1.3)
     with picture(path, (12.5, 2 * height + 4.0)) as figure:
         figure.suptitle(literal(title))
@@ -56,7 +56,8 @@ def draw_fields(
             else:
                 axes.set_axis_off()
                 continue
-            axes.set(xlabel=f"x [{view.unit}]", ylabel=f"y [{view.unit}]")
+            if not view.graticule:
+                axes.set(xlabel="x [pixels]", ylabel="y [pixels]")
             top.colorbar(colours, ax=axes, label=FIELD_LABELS.get(name, name), shrink=0.85)
 
 
@@ -149,7 +150,9 @@ def draw_fill(path: PathLike, sky: SkyMap, filled: np.ndarray, title: str) -> No
 
     grid, seen = lattice(sky), sky.seen
     is_sky = isinstance(grid, Healpix)
-    view = MapView(grid, footprint=None if sky.listed_pixels is None else np.arange(grid.size))
+    view = MapView(
+        grid, footprint=None if sky.listed_pixels is None else np.arange(grid.size), located=sky
+    )
     unit = literal(sky.unit) or "map unit"
     centred = np.nan_to_num(filled)
     centred[0] -= fitted_trend(grid, centred[0], seen[0])

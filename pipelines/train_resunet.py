@@ -19,7 +19,7 @@ from resunet_cmb.common.outputs import run_folder
 SIZES = {
     "stages": "rounds of the estimator (guided: 6, and more below 0.6 µK-arcmin)",
     "skies": "skies to split 80:10:10 (paper: 70,000; guided skies are always fresh)",
-    "width": "filters in the first block (guided, quick: 16; paper: 64)",
+    "width": "filters in the first block (paper: 64; quick: 16; guided: no such block)",
     "batch_size": "skies a step (guided: 2 a device; paper: 32; quick: 16 crops)",
     "epochs": "most epochs (guided: 8; paper: until it stops gaining; quick: 12)",
     "steps_per_epoch": "between validations (guided: 40; paper: the training split; quick: 750)",

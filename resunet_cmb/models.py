@@ -75,7 +75,7 @@ class Trained:
         corrections = Corrections(*saved.of_layer(f"{home}/layers/stages"), *saved.of_layer(home))
         return Layout(**saved.config["settings"]), corrections
 
-    def on_gpu(self) -> Trained:
+    def on_gpu(self) -> "Trained":
         """The same, loaded by Keras, which then runs it on the GPU."""
         if not has_gpu():
             raise ValueError(

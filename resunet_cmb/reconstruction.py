@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -316,6 +317,8 @@ def reconstruct(
     mosaic = Mosaic(replace(observation, pixel_range=pixels), record.spectra)
     observation = mosaic.observation
     trained = choose_model(model, observation.nominal, mosaic.central.patch.grid.pixel)
+    if mpi and (gpu or not isinstance(trained.source, Path)):
+        raise ValueError("With `mpi`, give `model` as a path that all ranks see, and no `gpu`.")
     if gpu:
         trained = trained.on_gpu()
     if record.architecture.tapers:

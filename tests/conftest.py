@@ -7,8 +7,6 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # The same on every CPU. test_commands.py trains the paper's ResUNet with it on.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
-import resunet_cmb  # noqa: F401  (before Keras, so that the tests run its threads in parallel)
-
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 _cache = tempfile.TemporaryDirectory()
 os.environ["RESUNET_CMB_CACHE"] = _cache.name

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from skyreconnet.masks import named_mask, varied_mask
 from skyreconnet.skies import TEST, TEST_VIEWING, numbered_sky
 
 _SEED = 90
+_FURTHER = 100  # samples
 
 
 def masked_sky(nside: int, index: int = 0) -> np.ndarray:
@@ -44,6 +46,22 @@ def _diffusive(scratch: Path) -> Work:
     return lambda: DiffusiveFill(Healpix(64), np.isfinite(sky))(sky)
 
 
+def _further_samples(scratch: Path) -> Work:
+    """Once the set-up for many is done, as cmbpaint's is."""
+    samples = inpaint(masked_sky(32), seed=1).stream(100 * _FURTHER)
+    return lambda: list(islice(samples, _FURTHER))
+
+
+def _cmbpaint(scratch: Path) -> Work:
+    """Its step for each sample, whose time follows the sizes of its Cholesky factors alone."""
+    from CMBPAInT.Tools.inpainting_tools import Inpaint
+
+    sky, rng = masked_sky(32), np.random.default_rng(_SEED)
+    seen, holes = np.isfinite(sky).sum(), np.isnan(sky).sum()
+    factors = rng.random((holes, seen)), rng.random((holes, holes))
+    return partial(Inpaint, sky, *factors, rng.random(seen), np.isfinite(sky) * 1.0)
+
+
 def _command(nside: int, *options: str) -> Callable[[Path], Work]:
     def prepare(scratch: Path) -> Work:
         import healpy
@@ -62,13 +80,17 @@ CASES = [
     Case("first exact sample, Nside 256", _fill(partial(masked_sky, 256)), cold=True),
     Case("first exact sample, Nside 64, I Q U", _fill(_polarized), cold=True),
     Case("first exact sample, 256 × 256 image", _fill(_image), cold=True),
-    Case(
-        "each of 100 exact samples, Nside 32",
-        _fill(partial(masked_sky, 32), samples=100),
-        100,
-        cold=True,
+    Case("cmbpaint", _cmbpaint, needs="CMBPAInT"),
+    Case("each further sample, Nside 32", _further_samples, _FURTHER, "cmbpaint"),
+    *(
+        Case(
+            f"each of {count:,} exact samples, Nside {nside}",
+            _fill(partial(masked_sky, nside), samples=count),
+            count,
+            cold=True,
+        )
+        for count, nside in ((100, 32), (1000, 32), (100, 64))
     ),
-    Case("each of 100 exact samples, Nside 64", _fill(_NSIDE_64, samples=100), 100, cold=True),
     Case("exact mean, Nside 64", _fill(_NSIDE_64, samples=0)),
     Case(
         "network mean, Nside 64",
@@ -76,7 +98,7 @@ CASES = [
         peer="exact mean, Nside 64",
     ),
     Case("diffusive fill, Nside 64", _diffusive),
-    Case("inpaint command, exact, Nside 64", _command(64), cold=True),
+    Case("inpaint command, exact, Nside 64", _command(64)),
     Case("inpaint command, exact, Nside 256", _command(256), cold=True),
-    Case("inpaint command, network, Nside 64", _command(64, "--method", "network"), cold=True),
+    Case("inpaint command, network, Nside 64", _command(64, "--method", "network")),
 ]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import resunet_cmb
+from pipelines.benchmarks import lensit
 from pipelines.benchmarks.timing import Case, Work, command
 from resunet_cmb.common.geometry import ARCMIN, PAPER_PIXEL
 
@@ -69,8 +70,8 @@ def _read(suffix: str) -> Callable[[Path], Work]:
     return prepare
 
 
-def _spectra(scratch: Path) -> Work:
-    return _estimate("reconstruct", None)(scratch)().spectra  # type: ignore[attr-defined,no-any-return]
+def _spectra(side: int) -> Callable[[Path], Work]:
+    return lambda scratch: _estimate("reconstruct", None, shape=side)(scratch)().spectra  # type: ignore[attr-defined]
 
 
 def _side(square_degrees: float) -> int:
@@ -90,8 +91,11 @@ CASES = [
         Case(f"reconstruct {area:,} deg²", _reconstruct(None, shape=_side(area)))
         for area in (250, 1000, 2500)
     ),
-    Case("spectra of one patch", _spectra, cold=True),
-    Case("command: reconstruct one patch", _reconstruct_file(128), cold=True),
+    Case("LensIt", lensit.theirs, lensit.SKIES, needs="lensit", cold=True, one_core=True),
+    Case("κ of a periodic 256² patch", lensit.ours, lensit.SKIES, "LensIt", one_core=True),
+    Case("spectra of one patch", _spectra(128), cold=True),
+    Case("spectra of 1,000 deg²", _spectra(_side(1000)), cold=True),
+    Case("command: reconstruct one patch", _reconstruct_file(128)),
     Case("command: reconstruct 1,000 deg²", _reconstruct_file(_side(1000)), cold=True),
     Case(_ORPHICS, _simulate(8, engine="orphics"), 8, needs="orphics", one_core=True),
     Case("simulate a patch", _simulate(_BATCH), _BATCH, peer=_ORPHICS, one_core=True),

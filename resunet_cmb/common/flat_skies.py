@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import fft
 
+from resunet_cmb.common import fourier
 from resunet_cmb.common.geometry import Flat, eb_to_qu, filter_maps
 from resunet_cmb.common.instrument import Experiment, gaussian_beam
 from resunet_cmb.common.operators import lens, rotate_and_screen, screen, smooth, without_shift
@@ -169,8 +170,7 @@ class Simulator:
             deflection: More of it, [(y, x), y, x] in pixels on the patch, that `kappa` leaves out.
         """
         rng = sky_rng(seed, stream, index)
-        is_null = rng.random() < self.null_fraction
-        rotation = self.rotation + self.rotation_scatter * rng.standard_normal()
+        is_null, rotation = self._draw_choices(rng)
         modes = self._draw_modes(rng)
         if self.fixed_fields is not None:
             modes[:3] = self._draw_modes(sky_rng(self.fixed_fields, Stream.FIXED_FIELDS, 0))[:3]
@@ -180,7 +180,7 @@ class Simulator:
         t_modes = self._draw_t(modes[3], own_rng) * factors.get("t", 1) if self.temperature else 0
         for name in factors.keys() - {"t"}:
             modes[FIELDS.index(name)] *= factors[name]
-        truth = fft.irfft2(modes, self.box.shape)
+        truth = fourier.irfft2(modes, self.box.shape)
         more = {} if deflection is None else {"further": deflection}
         observed = self._engine.observe(modes, truth, primordial_b, **more)
         ny, nx = self.grid.shape
@@ -197,12 +197,25 @@ class Simulator:
         sky = Sky(q, u, *truth[:, :ny, :nx])
         if self.temperature is None:
             return sky
-        screened = screen(fft.irfft2(t_modes, self.box.shape), truth[2])
+        screened = screen(fourier.irfft2(t_modes, self.box.shape), truth[2])
         t = self._t_engine.lensed(screened + 0j, modes[1], deflection).real[:ny, :nx]
         t += t_noise_scale * draw_noise(self.temperature, self.grid, rng=own_rng)[0]
         if self.temperature.excess is not None:
             t += self.draw_scalar(self.temperature.excess(self.box.ell), own_rng)
         return SkyWithTemperature(*sky, t)
+
+    def alpha(self, seed: int, index: int, stream: Stream) -> np.ndarray:
+        """That sky's anisotropic α alone, at a small part of the cost."""
+        rng, (ny, nx) = sky_rng(seed, stream, index), self.grid.shape
+        self._draw_choices(rng)
+        modes = _unit_modes(self._amplitudes.shape[1:], rng) * self._amplitudes[0]
+        modes[0, 0] = 0
+        return fourier.irfft2(modes, self.box.shape)[:ny, :nx]
+
+    def _draw_choices(self, rng: np.random.Generator) -> tuple[bool, float]:
+        """Whether the sky is a null one, and its uniform α."""
+        is_null = rng.random() < self.null_fraction
+        return is_null, self.rotation + self.rotation_scatter * rng.standard_normal()
 
     def draw_scalar(self, power: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A map on the patch that has `power` on `box`, and went through the sky's filters."""
@@ -328,14 +341,14 @@ class FourierEngine:
         qu_modes = self.qu_per_e * modes[3]
         if primordial_b is not None:
             qu_modes += np.stack([-self.qu_per_e[1], self.qu_per_e[0]]) * fft.rfft2(primordial_b)
-        q, u = fft.irfft2(qu_modes, self.box.shape)
+        q, u = fourier.irfft2(qu_modes, self.box.shape)
         alpha, _, tau, _ = truth
         polarization = self.lensed(rotate_and_screen(q, u, alpha, tau), modes[1], further)
         return np.stack([polarization.real, polarization.imag])
 
     def lensed(self, sky: np.ndarray, kappa: np.ndarray, further: np.ndarray | None) -> np.ndarray:
         """Lens a complex map on the box by these modes of κ and any further shift. Smooth it."""
-        deflection = fft.irfft2(self.deflection_per_kappa * kappa, self.box.shape)
+        deflection = fourier.irfft2(self.deflection_per_kappa * kappa, self.box.shape)
         if further is not None:
             # Beyond the patch it keeps the value of the nearest pixel.
             spare = np.subtract(self.box.shape, self.patch.shape)

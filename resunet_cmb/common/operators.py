@@ -7,7 +7,8 @@ This is the model of Guzman and Meyers. P is complex, in µK, on a periodic grid
 
 import ducc0
 import numpy as np
-from scipy import fft
+
+from resunet_cmb.common import fourier
 
 _REMAP_ACCURACY = 3e-5
 
@@ -44,7 +45,7 @@ def lens(polarization: np.ndarray, points: np.ndarray, deflection: np.ndarray) -
 
 def smooth(polarization: np.ndarray, transfer: np.ndarray) -> np.ndarray:
     """P(ℓ) → b_ℓ P(ℓ), with b on the modes of `fft2`. It may depend on their direction."""
-    return fft.ifft2(fft.fft2(polarization) * transfer)
+    return fourier.ifft2(fourier.fft2(polarization) * transfer)
 
 
 def without_shift(deflection: np.ndarray, patch: tuple[int, int]) -> np.ndarray:
@@ -55,7 +56,7 @@ def without_shift(deflection: np.ndarray, patch: tuple[int, int]) -> np.ndarray:
 def remap(field: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Evaluate a periodic, band-limited complex map at `positions` [2, ...], in pixels."""
     values = ducc0.nufft.u2nu(
-        grid=fft.fft2(field, norm="forward"),
+        grid=fourier.fft2(field) * (1 / field.size),
         coord=np.ascontiguousarray(positions.reshape(2, -1).T),
         forward=False,
         epsilon=_REMAP_ACCURACY,

@@ -29,7 +29,7 @@ def _fori_loop(start: int, stop: int, body: Callable[[int, Any], Any], state: An
 
 def repeat_steps(body: Callable[[Any, Any], Any], count: int, state: Any, *, unroll: bool) -> Any:
     """A loop compiles several times sooner, and its unrolled form has the faster gradient."""
-    return (_fori_loop if unroll else __getattr__("fori_loop"))(0, count, body, state)
+    return (_fori_loop if unroll else _operation("fori_loop"))(0, count, body, state)
 
 
 def _average_pool(maps: np.ndarray, size: int) -> np.ndarray:
@@ -48,11 +48,14 @@ _UNLIKE_NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
-@cache
 def __getattr__(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)
+    return _operation(name)
 
+
+@cache
+def _operation(name: str) -> Callable[..., Any]:
     def either(*arguments: Any, **options: Any) -> Any:
         if is_numpy(arguments):
             return (_UNLIKE_NUMPY.get(name) or getattr(np, name))(*arguments, **options)

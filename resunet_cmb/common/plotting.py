@@ -17,8 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from resunet_cmb.common.geometry import Geometry, Healpix
+from resunet_cmb.common.geometry import Geometry, Healpix, WcsImage
+from resunet_cmb.common.geometry.tangent import angles_of
+from resunet_cmb.common.graticule import Graticule
 from resunet_cmb.common.outputs import PathLike, atomic_write, require_file
+from resunet_cmb.common.skymap import SkyMap
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -73,22 +76,33 @@ class MapView:
 
     An image is drawn as it is held: in degrees if `pixel`, its side in arcmin, is given. A
     HEALPix map is drawn in Mollweide's projection, or about its middle if the pixels of
-    `footprint` lie within a hemisphere. East is then to the left.
+    `footprint` lie within a hemisphere. East is then to the left. Any `located` map, on the same
+    pixels, gives the axes its coordinates.
     """
 
     def __init__(
-        self, geometry: Geometry, *, pixel: float | None = None, footprint: np.ndarray | None = None
+        self,
+        geometry: Geometry,
+        *,
+        pixel: float | None = None,
+        footprint: np.ndarray | None = None,
+        located: SkyMap | None = None,
     ) -> None:
         self.extent: Any = None
         if isinstance(geometry, Healpix):
-            self.unit = "deg"
-            self.index, self.on_sky = self._projected(geometry, footprint)
-            return
-        (ny, nx), stride = geometry.shape, math.ceil(max(geometry.shape) / _SIDE)
-        self.index = np.add.outer(nx * np.arange(0, ny, stride), np.arange(0, nx, stride))
-        self.on_sky = np.ones(self.index.shape, bool)
-        self.unit, side = ("deg", pixel / 60) if pixel else ("pixels", 1)
-        self.extent = 0, nx * side, 0, ny * side
+            self.index, self.on_sky, angles = self._projected(geometry, footprint)
+        else:
+            (ny, nx), stride = geometry.shape, math.ceil(max(geometry.shape) / _SIDE)
+            self.index = np.add.outer(nx * np.arange(0, ny, stride), np.arange(0, nx, stride))
+            self.on_sky, side = np.ones(self.index.shape, bool), pixel / 60 if pixel else 1
+            self.extent, angles = (0, nx * side, 0, ny * side), None
+            if located and isinstance(located.geometry, WcsImage):
+                angles = np.reshape(
+                    located.geometry.angles(self.index.ravel()), (2, *self.index.shape)
+                )
+        self.graticule = None
+        if located and angles is not None:
+            self.graticule = Graticule.of(located.geometry, located.form.frame, angles)
 
     def show(
         self,
@@ -111,11 +125,13 @@ class MapView:
         axes.set_title(title)
         if self.extent is None:
             axes.set_axis_off()
+        if self.graticule:
+            self.graticule.draw(axes)
         return scale
 
     def _projected(
         self, sphere: Healpix, footprint: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         import healpy
 
         projection: Any = healpy.projector.MollweideProj(xsize=_SIDE)
@@ -131,7 +147,9 @@ class MapView:
         vectors = projection.xy2vec(np.asarray(x[on_sky]), np.asarray(y[on_sky]))
         index = np.full(on_sky.shape, -1)
         index[on_sky] = sphere.places(healpy.vec2pix(sphere.nside, *vectors))
-        return index, on_sky
+        angles = np.full((2, *on_sky.shape), np.nan)
+        angles[:, on_sky] = angles_of(np.array(vectors))
+        return index, on_sky, angles
 
 
 def balanced_limits(values: np.ndarray) -> tuple[float, float]:

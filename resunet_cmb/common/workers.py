@@ -1,22 +1,23 @@
 """Spreading independent jobs over threads, processes or MPI ranks, in order and in flat memory."""
 
 import ctypes
-import multiprocessing
 import operator
 import os
-import signal
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
+from resunet_cmb.common.processes import ProcessPool
+
 Relay = Callable[..., Any]
+_LARGE_BLOCK = 31 * 2**20  # bytes; glibc learns from none over 32 MiB
 
 
 def available_cores() -> int:
@@ -52,8 +53,7 @@ def ordered_map[Job, Result](
     elif threads:
         pool = ThreadPoolExecutor(workers)
     else:
-        # Forking hangs once OpenMP or TensorFlow has started.
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+        pool = ProcessPool(workers)
     try:
         running = deque(pool.submit(work, job) for job in islice(jobs, workers + 1))
         for job in jobs:
@@ -86,6 +86,15 @@ def relayed_map[Job, Result](
         yield from ordered_map(partial(work, relay), jobs, threads=True, workers=waiting)
 
 
+@cache
+def reuse_freed_memory() -> None:
+    """Until it has freed one large block, glibc gives each small one back, and faults it in anew.
+
+    That costs a quarter of the time of code that makes many temporary maps.
+    """
+    np.empty(_LARGE_BLOCK, np.uint8)
+
+
 def _return_freed_memory() -> None:
     """glibc keeps what each thread has freed, where no other thread's large arrays can use it."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
@@ -100,14 +109,3 @@ def _mpi_pool() -> Executor:
             f"MPI needs an MPI library and mpi4py (the package's mpi extra): {error}"
         ) from error
     return MPIPoolExecutor()
-
-
-def _follow_parent() -> None:
-    """Leave Ctrl-C to the parent, and end with it even if it is killed."""
-
-    def end_with_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with_parent, daemon=True).start()

@@ -15,7 +15,7 @@ _CHOOSING = threading.Lock()
 _MAPS_ON_A_GPU = 8
 
 
-def compiled(model: keras.Model) -> Compiled:
+def compiled(model: keras.Model) -> "Compiled":
     """Every caller gets the same one, so that each shape is compiled once."""
     with _CHOOSING:
         return _cached(model, _MAPS_ON_A_GPU if has_gpu() else 1)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NetworkEstimator(Estimator):
     spectra: Spectra
-    network: keras.Model | None = None  # if Keras is to run it
+    network: "keras.Model | None" = None  # if Keras is to run it
     reopen: Callable[[], Estimator] | None = None  # from its file
 
     @property
@@ -43,8 +43,4 @@ class NetworkEstimator(Estimator):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Another process opens the file once, and so keeps what it has compiled."""
-        if self.network is None:
-            return super().__reduce_ex__(protocol)
-        if self.reopen is None:
-            raise ValueError("To use this network in other processes, give `model` as its path.")
-        return self.reopen, ()
+        return (self.reopen, ()) if self.reopen else super().__reduce_ex__(protocol)

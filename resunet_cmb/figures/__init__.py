@@ -7,7 +7,7 @@ from resunet_cmb.figures.studies import study
 __all__ = ["FIGURES", "study"]
 
 FIGURES = {
-    1: PaperFigure("The architecture", architecture.compute, architecture.draw, (13.0, 7.5)),
+    1: PaperFigure("The architecture", architecture.compute, architecture.draw, (13.0, 5.0)),
     2: PaperFigure(
         "True α, its estimates and residuals", results.maps, results.draw_maps, (13, 5.8)
     ),

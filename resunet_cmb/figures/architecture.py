@@ -1,4 +1,4 @@
-"""Figure 1, traced from the Keras graphs of the paper's network and of the guided head."""
+"""Figure 1, traced from the Keras graph of the paper's network."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,6 @@ from resunet_cmb.common.graphs import depths, draw_graph, trace
 from resunet_cmb.common.plotting import GREEN, GREY, ORANGE, SKY, Numbers, literal
 from resunet_cmb.evaluation.scored_skies import SYMBOLS
 from resunet_cmb.figures.studies import Studies
-from resunet_cmb.models import open_model, shipped_model
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,25 +25,15 @@ _BRANCH_SPACING = 0.75
 
 
 def compute(studies: Studies) -> Numbers:
-    import keras
-
     from resunet_cmb.estimators.paper import build_resunet
 
     given = {study.trained.record.preset: study.trained for study in studies.four}
     paper = given["paper"].model.get_layer("resunet") if "paper" in given else build_resunet()
-    guided = (given.get("guided") or open_model(shipped_model(1.0))).model.network
-
-    def weights(model: keras.Model) -> str:
-        return f"{sum(int(np.prod(v.shape)) for v in model.trainable_variables):,}"
-
-    titles = [
-        f"The paper's network: {weights(paper)} trainable weights. Numbers are channels",
-        f"Our guided network: {guided.stages.count} stages of the iterated estimator "
-        f"({weights(guided.stages)} weights), then this head ({weights(guided.head)} weights)",
-    ]
-    graphs = {"paper": _graph(paper, "Q, U"), "head": _graph(guided.head, "stages")}
-    arrays = {f"{name}_{k}": v for name, graph in graphs.items() for k, v in graph.items()}
-    return {**arrays, "titles": np.array(titles)}
+    weights = sum(int(np.prod(v.shape)) for v in paper.trainable_variables)
+    title = f"The paper's network: {weights:,} trainable weights. Numbers are channels"
+    return {f"paper_{k}": v for k, v in _graph(paper, "Q, U").items()} | {
+        "titles": np.array([title])
+    }
 
 
 def _graph(model: Any, source: str) -> dict[str, np.ndarray]:
@@ -74,7 +63,7 @@ def _halvings(model: Any) -> dict[str, int]:
     graph = trace(model, lambda layer: layer.name, passing=False)
     layers, levels = [layer for (layer,) in graph.boxes.values()], [0] * len(graph.boxes)
     for start, end in graph.edges:
-        doubles = type(layers[end]).__name__ in ("UpSampling2D", "Conv2DTranspose")
+        doubles = type(layers[end]).__name__ == "UpSampling2D"
         halves = getattr(layers[end], "strides", (1,))[0] == 2
         levels[end] = levels[start] + (-1 if doubles else halves)
     return dict(zip(graph.boxes, levels, strict=True))
@@ -83,10 +72,9 @@ def _halvings(model: Any) -> dict[str, int]:
 def draw(figure: "Figure", numbers: Numbers) -> None:
     from matplotlib.patches import Patch
 
-    panels = figure.subplots(2, height_ratios=[1.7, 1])
-    for axes, name, title in zip(panels, ("paper", "head"), numbers["titles"], strict=True):
-        _draw_graph(axes, *(numbers[f"{name}_{k}"] for k in ("kinds", "labels", "levels", "edges")))
-        axes.set_title(literal(title), loc="left")
+    axes = figure.subplots()
+    _draw_graph(axes, *(numbers[f"paper_{k}"] for k in ("kinds", "labels", "levels", "edges")))
+    axes.set_title(literal(numbers["titles"][0]), loc="left")
     keys = [Patch(facecolor=colour, edgecolor=GREY, label=text) for colour, text in _KINDS.values()]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
 

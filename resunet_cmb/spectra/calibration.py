@@ -23,10 +23,12 @@ from resunet_cmb.spectra.pairs import FIDUCIAL, NULL, TRUTH, VARIED, VARIED_TRUT
 from resunet_cmb.spectra.pseudo_spectra import Footprint, Products, Readout
 from resunet_cmb.spectra.responses import VARIATIONS, BandModel
 from resunet_cmb.spectra.tally import Tally
+from resunet_cmb.spectra.unpaired import with_partners
 from resunet_cmb.spectra.windows import WINDOW_ELL, couplings
 
 _FIDUCIAL_DEVIATIONS = 8.0
 _LOUDEST_ALPHA = 3.0  # deg². Beyond, rotation is no longer linear.
+_PAIRED_PIXELS, _FEWEST_PAIRS = 256**2, 8  # the area that is paired for each simulation
 _LOUD_MEAN_FIELD = 0.1  # in power, over that of the null skies
 
 
@@ -66,9 +68,10 @@ class Calibration:
 
     @classmethod
     def of(cls, pairs: Pairs, footprints: Sequence[Footprint], tally: Tally) -> "Calibration":
-        bands, spectra, sums = pairs.bands, pairs.spectra, tally.sums
+        bands, spectra = pairs.bands, pairs.spectra
+        sums = with_partners(tally.sums, pairs.paired, bands)
         gauge_count = tally.gauges.shape[-1]
-        extras = [Extras.of(number, pairs.count, gauge_count) for number in range(pairs.count)]
+        extras = [Extras.of(number, pairs.paired, gauge_count) for number in range(pairs.count)]
         grams = [products.gram(bands) for products in sums]
         draws = _Draw(*map(np.array, zip(*map(_Draw.of, grams, extras), strict=True)))
         gauging = _gauging(tally.gauges.sum(0), extras)
@@ -165,10 +168,15 @@ def design(
     """The skies that calibrate these pieces."""
     if count < (needed := gauges.count(footprints[0].patch)):
         raise ValueError(f"With temperature, spectra need {needed} or more `simulations`.")
-    bands = Bands.of(sum(footprint.area for footprint in footprints), footprints[0].patch, edges)
+    area = sum(footprint.area for footprint in footprints)
+    bands = Bands.of(area, footprints[0].patch, edges)
+    pixels = sum(footprint.pixels for footprint in footprints)
+    paired = max(round(count * _PAIRED_PIXELS / pixels), _FEWEST_PAIRS)
     amplitude = _fiducial_amplitude(estimator, footprints)
     spectra = replace(estimator.spectra, alpha=scale_invariant(amplitude))
-    return Pairs(estimator, bands, spectra, amplitude, count, seed)
+    return Pairs(
+        estimator, bands, spectra, amplitude, count, count if 2 * paired > count else paired, seed
+    )
 
 
 def _response(draws: _Draw, bands: Bands) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 Each simulation is a pair with the same CMB, lensing and noise: a null sky with α = 0 and τ
 reversed, and a fiducial one. The first few add a probe of one of the `gauges` to the null sky, and
-one of the `VARIATIONS` of its spectra.
+one of the `VARIATIONS` of its spectra. On a large map only the first few have a fiducial sky.
 """
 
 from collections.abc import Mapping
@@ -25,9 +25,10 @@ from resunet_cmb.survey.projected import simulate_as_cut
 
 NULL, FIDUCIAL, TRUTH, _FIRST_PROBE = range(4)  # the order of one simulation's estimates
 VARIED, VARIED_TRUTH = -2, -1
-_SIMULATIONS_PER_PROBE = 33  # of each gauge
-_SIMULATIONS_PER_VARIATION = 25
+_PAIRS_PER_PROBE = 33  # of each gauge
+_PAIRS_PER_VARIATION = 25
 _STEP = 0.1  # of a variation, in power. Its sign alternates.
+_LONE_STEP = 0.03  # where no second turn cancels the curvature
 _NULL_SCALE = {"alpha": 0.0, "tau": -1.0}
 
 
@@ -65,12 +66,13 @@ class Extras(NamedTuple):
     step: float
 
     @classmethod
-    def of(cls, number: int, count: int, gauge_count: int) -> "Extras":
-        probed = number // gauge_count < max(round(count / _SIMULATIONS_PER_PROBE), 1)
+    def of(cls, number: int, paired: int, gauge_count: int) -> "Extras":
+        probed = number // gauge_count < max(round(paired / _PAIRS_PER_PROBE), 1)
         turn, place = divmod(number, len(VARIATIONS))
-        varied = turn < max(round(count / _SIMULATIONS_PER_VARIATION), 1)
+        turns = max(round(paired / _PAIRS_PER_VARIATION), 1)
         gauge = number % gauge_count if probed else None
-        return cls(gauge, VARIATIONS[place] if varied else None, _STEP * (-1) ** turn)
+        step = _STEP * (-1) ** turn if turns > 1 else _LONE_STEP
+        return cls(gauge, VARIATIONS[place] if turn < turns else None, step)
 
     @property
     def probes(self) -> list[int]:
@@ -87,6 +89,7 @@ class Pairs:
     spectra: Spectra  # with the fiducial α
     alpha_amplitude: float  # deg²: that of this α
     count: int
+    paired: int  # how many of the simulations have a fiducial sky
     seed: int
 
     @cached_property
@@ -101,7 +104,7 @@ class Pairs:
         `index` is unique to both. `noise`, [y, x, 2], takes the place of ours.
         """
         patch, texture = footprint.patch, footprint.texture
-        extras = Extras.of(number, self.count, gauges.count(patch))
+        extras = Extras.of(number, self.paired, gauges.count(patch))
         box, rng = patch.simulator(self.spectra).box, sky_rng(self.seed, Stream.SPLIT_NOISE, index)
         differences = np.moveaxis(texture.draw(patch, rng)[None], -1, 1) if texture else np.zeros(0)
         if texture and noise is None:
@@ -122,13 +125,17 @@ class Pairs:
         def read(qu: np.ndarray) -> Readout:
             return measure(self.estimator, qu, footprint)
 
-        null_qu = draw(_NULL_SCALE).observed
-        null, sky = read(null_qu), draw({})
+        null_sky = draw(_NULL_SCALE)
+        null_qu = null_sky.observed
+        null = fiducial = read(null_qu)
         long_alpha = footprint.long_modes(self.spectra.alpha, self.seed, number)
-        turned = rotate(sky.q + 1j * sky.u, long_alpha)
-        truth = {"alpha": sky.alpha + long_alpha, "kappa": sky.kappa, "tau": sky.tau}
-        fiducial = sky._replace(q=turned.real, u=turned.imag).observed
-        found = [null, read(fiducial), null.showing(truth)]
+        alpha = patch.simulator(self._short_modes).alpha(self.seed, index, Stream.CALIBRATION)
+        truth = {"alpha": alpha + long_alpha, "kappa": null_sky.kappa, "tau": -null_sky.tau}
+        if number < self.paired:
+            sky = draw({})
+            turned = rotate(sky.q + 1j * sky.u, long_alpha)
+            fiducial = read(sky._replace(q=turned.real, u=turned.imag).observed)
+        found = [null, fiducial, null.showing(truth)]
         if extras.gauge in gauges.SCALED:
             louder = {gauges.SCALED[extras.gauge]: gauges.PROBE_FACTOR}
             found.append(read(draw(_NULL_SCALE | louder).observed))

@@ -41,9 +41,9 @@ class Tally:
     def has_splits(self) -> bool:
         return bool(len(self.sums[0].splits))
 
-    def add(self, place: int, number: int, products: Products, null: Readout) -> None:
+    def add(self, place: int, number: int, products: Products, null: Readout, paired: int) -> None:
         count, read = self.gauges.shape[1], products.gauges
-        probed = read[Extras.of(number, count, read.shape[1]).probes].mean(0)
+        probed = read[Extras.of(number, paired, read.shape[1]).probes].mean(0)
         self.gauges[place, number] = read[NULL], probed - read[NULL]
         self.means[place] += np.array([null.fields[name] for name in DISTORTIONS]) / count
         self.windows[place] = null.window
@@ -96,6 +96,6 @@ def fill(
 
     results = progress(relayed_map(simulate, jobs(), mpi=mpi), "Calibrating spectra", len(order))
     for job, result in zip(order, results, strict=True):
-        tally.add(*job, *result)
+        tally.add(*job, *result, pairs.paired)
         if keep:
             keep()

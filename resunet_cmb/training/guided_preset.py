@@ -72,9 +72,7 @@ class GuidedLesson:
         from resunet_cmb.estimators.guided.network import GuidedNetwork
 
         network = GuidedNetwork(self.recipe.architecture)
-        if self.plan.refine:
-            network.start_from(self.plan.refine.saved[1].stretched(network.layout.stages))
-        elif self.noise < _QUIET and not self.plan.is_wide:
+        if self.noise < _QUIET and not self.plan.is_wide:
             network.start_from(Corrections.cautious(network.layout.stages))
         return network
 

@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 from resunet_cmb.common.geometry import Lattice
 from resunet_cmb.common.solver import conjugate_gradients
-from skyreconnet.gaussian.preconditioner import BlockSizes, LocalInverse
+from skyreconnet.gaussian.conditioning import BlockSizes
+from skyreconnet.gaussian.preconditioner import LocalInverse
 
 # Where the trends are not free, a faint one outlasts the rest of the residual by many iterations.
 # Polarization gets no slack: what is left of its long E would pass for B.
@@ -81,12 +82,14 @@ class ExactFill:
                 self.inverses.append(
                     LocalInverse(signal.grid, pixels, between, variances, effort.blocks, bar.update)
                 )
-        self.trends = signal.grid.trends()
-        self.known_trends = self.trends[:, seen[0]]
+        # In single precision, like the preconditioner. `einsum` sums them in double without a copy.
+        self.trends = signal.grid.trends().astype(np.float32)
+        self.known_trends = self.trends.compress(seen[0], axis=1)
         self.whitened_trends = np.array(
-            [self.inverses[0](trend[:, None])[:, 0] for trend in self.known_trends], float
+            [self.inverses[0](trend[:, None])[:, 0] for trend in self.known_trends]
         )
-        self.trend_covariance = np.linalg.pinv(self.whitened_trends @ self.known_trends.T, 1e-8)
+        overlaps = np.einsum("ip,jp", self.whitened_trends, self.known_trends, dtype=float)
+        self.trend_covariance = np.linalg.pinv(overlaps, 1e-8)
 
     def assuming(self, signal: Signal, *, free_trends: bool) -> "ExactFill":
         """Return the fill for a similar signal, which this one's preconditioner serves too."""
@@ -99,7 +102,7 @@ class ExactFill:
         """Return the mean of signal and trend everywhere, given the seen pixels of `maps`."""
         weights, amplitudes = self.solve(maps, tolerance)
         mean = self.signal.apply(weights)
-        mean[0] += amplitudes @ self.trends
+        mean[0] += np.einsum("i,ip", amplitudes, self.trends)
         return mean
 
     def solve(self, maps: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
@@ -137,9 +140,11 @@ class ExactFill:
 
     def _take_trend_from(self, residual: np.ndarray) -> np.ndarray:
         """Subtract the best trend in place, which keeps the search orthogonal to the trends."""
+        if not self.trend_covariance.any():
+            return np.zeros(len(self.trends))
         temperature = residual[: self.known_trends.shape[1]]
-        amplitudes = self.trend_covariance @ (self.whitened_trends @ temperature)
-        temperature -= amplitudes @ self.known_trends
+        amplitudes = self.trend_covariance @ np.einsum("ip,p", self.whitened_trends, temperature)
+        temperature -= np.einsum("i,ip", amplitudes, self.known_trends)
         return amplitudes
 
     def _precondition(self, values: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from skyreconnet.gaussian.sky_signal import SkySignal
 from skyreconnet.gaussian.sky_spectrum import PseudoSpectra
 
 DIPOLES = ("auto", "free", "removed")
+DRAWN_BELOW = 16  # the ℓ from which a whole sphere's power is as good as known
 
 _LEFT_OVER = 1e-6  # C_0 and C_1 of a map that has had them removed, over its mean C_2 to C_5
 _CHANCE = 1e-3  # that a map with neither is taken to have them, if its spectrum is known
@@ -28,13 +29,14 @@ def agrees_with_no_dipole(fill: ExactFill, temperature: np.ndarray) -> bool:
     """Test t = W d against its covariance W C Wᵀ, where W weighs the trends by about C⁻¹."""
     assert isinstance(fill.signal, SkySignal)
     signal, seen, weights = with_removed_dipole(fill.signal), fill.seen[0], fill.whitened_trends
-    spread = np.zeros((len(weights), 1, len(seen)))
-    spread[:, 0, seen] = weights
     transform, spectrum = signal.transform, signal.spectra[0, 0]
-    alm = np.concatenate([transform.transpose(row) for row in spread])
+    spread, alm = np.zeros((1, len(seen))), np.empty((len(weights), len(transform.ell)), complex)
+    for row, weight in zip(alm, weights, strict=True):
+        spread[0, seen] = weight
+        row[:] = transform.transpose(spread)[0]
     covariance = transform.spectra(alm) @ (spectrum * (2 * np.arange(len(spectrum)) + 1))
-    covariance += weights * fill.noise[: weights.shape[1]] @ weights.T
-    found = weights @ temperature[seen]
+    covariance += np.einsum("ip,jp,p", weights, weights, fill.noise[: weights.shape[1]])
+    found = np.einsum("ip,p", weights, temperature[seen])
     return bool(found @ np.linalg.solve(covariance, found) < chdtri(len(found), _CHANCE))
 
 
@@ -55,7 +57,8 @@ def with_drawn_spectrum(
 ) -> SkySignal:
     """Draw TT given the map, as a Gibbs sampler does: C_b = Ĉ_b ν / χ²_ν for ν seen modes."""
     modes = _seen_modes(pseudo)
-    return _scaled(signal, np.log(modes / rng.chisquare(modes)), pseudo)
+    factors = np.log(modes / rng.chisquare(modes))
+    return _scaled(signal, factors, pseudo, DRAWN_BELOW / pseudo.transform.share**0.5)
 
 
 def with_high_draw(signal: SkySignal, pseudo: PseudoSpectra) -> SkySignal:
@@ -68,8 +71,10 @@ def _seen_modes(pseudo: PseudoSpectra) -> np.ndarray:
     return np.maximum(pseudo.seen_share * pseudo.bands.totals, _FEWEST_MODES)
 
 
-def _scaled(signal: SkySignal, log_factors: np.ndarray, pseudo: PseudoSpectra) -> SkySignal:
+def _scaled(
+    signal: SkySignal, log_factors: np.ndarray, pseudo: PseudoSpectra, below: float = np.inf
+) -> SkySignal:
     """Multiply TT by a factor in each band, and keep its correlation with E."""
     gains = np.ones(signal.spectra.shape[1:])
-    gains[0] = np.exp(pseudo.bands.interpolate(log_factors) / 2)
+    gains[0] = np.exp(pseudo.bands.interpolate(log_factors) / 2 * (pseudo.bands.ell < below))
     return replace(signal, spectra=signal.spectra * gains * gains[:, None])

@@ -5,13 +5,15 @@ import resource
 from pathlib import Path
 
 from resunet_cmb.common.geometry import Flat, Lattice
-from skyreconnet.gaussian.preconditioner import BlockSizes
+from skyreconnet.gaussian.conditioning import BlockSizes
 
 _BYTES_A_VALUE = 190  # maps, coefficients and trends, as measured
 # Large blocks take twice the memory, and at Nside 1024 a quarter of the iterations.
 _SMALL, _LARGE = BlockSizes(5, 48), BlockSizes(6, 96)
 _BYTES_AN_ENTRY = 4.8  # of the preconditioner, with its indices
-_ROOMY, _LARGE_FROM = 0.8, 20_000  # large blocks need this share of memory, and these pixels
+_ROOMY, _LARGE_FROM = 0.8, 10_000  # large blocks need this share of memory, and these pixels
+SHARED_FROM = 200_000  # pixels of one scale, from which like blocks of T share their entries
+_UNSHARED = 0.1  # the share of those entries that is left under a usual mask
 _WORKING_COPIES = 4
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -21,6 +23,8 @@ def bytes_needed(
 ) -> float:
     # A block of Q and U has twice the rows and twice the columns of one of T.
     preconditioner = _BYTES_AN_ENTRY * (blocks.size + blocks.neighbours) * (1 if fields == 1 else 5)
+    if fields == 1 and grid.size * seen_share > 2 * SHARED_FROM:
+        preconditioner *= _UNSHARED
     padding = 2 if isinstance(grid, Flat) else 1 if grid.listed is None else 5
     maps = (_BYTES_A_VALUE * padding + 8 * samples) * fields
     return grid.size * (seen_share * preconditioner + maps)
@@ -47,6 +51,12 @@ def affordable_blocks(grid: Lattice, fields: int, seen_share: float, samples: in
 def require_room_for_samples(values: int, samples: int) -> None:
     """For a fill that needs little more than its input and its results."""
     _require(8 * values * (samples + _WORKING_COPIES))
+
+
+def require_room_for_blocks(grid: Lattice, count: int, blocks: BlockSizes) -> None:
+    """Once it is known how many are unlike any other, as many holes or rough noise make them."""
+    entries = count * blocks.size * (blocks.size + blocks.neighbours)
+    _require(bytes_needed(grid, 1, 0, 0, blocks) + _BYTES_AN_ENTRY * entries)
 
 
 def _require(needed: float) -> None:

@@ -4,32 +4,21 @@ The pixels are put in order: first a thin lattice over the whole map, then latti
 dense, down to every pixel. The density of each small block of pixels, given all earlier ones,
 is replaced by its density given the nearest earlier ones (Vecchia 1988). That gives
 C⁻¹ ≈ GᵀG with a sparse G, which knows the mask, the noise of each pixel and every scale, and
-costs time and memory in proportion to the number of pixels.
+costs time and memory in proportion to the number of pixels. On a large map most blocks are alike,
+and share their rows of G.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 from scipy.linalg import lapack
-from scipy.spatial import KDTree
 from threadpoolctl import threadpool_limits
 
 from resunet_cmb.common.geometry import Lattice
+from skyreconnet.gaussian.conditioning import BlockSizes, Scale, scales
+from skyreconnet.gaussian.memory import SHARED_FROM, require_room_for_blocks
 
-_DENSE_PIXELS = 300  # the coarsest lattices form one block
 _ENTRIES_AT_ONCE = 60_000  # of the covariances, so that they stay in the processor's cache
-_BLOCKS_AT_ONCE = 256
-
-
-@dataclass(frozen=True)
-class BlockSizes:
-    cell_bits: int  # a block is the new pixels among 2^cell_bits places of a lattice
-    neighbours: int  # how many earlier pixels it is conditioned on
-
-    @property
-    def size(self) -> int:
-        return 3 * 2**self.cell_bits // 4
 
 
 class LocalInverse:
@@ -51,63 +40,39 @@ class LocalInverse:
         advance: Callable[[int], object],
     ) -> None:
         components = noise.shape[1]
-        self.parts = []
+        self.parts: list[tuple[np.ndarray, np.ndarray]] = []
+
+        def factors_of(members: np.ndarray, own: int) -> np.ndarray:
+            # An empty slot holds a pixel so noisy that it tells nothing.
+            variances = np.where(members[..., None] < 0, 1e20, noise[members])
+            return _inverse_factors(signal, pixels[members], variances, own * components)
+
+        def add(members: np.ndarray, factors: np.ndarray) -> None:
+            slots = members.clip(0)[..., None] * components + np.arange(components, dtype=np.int32)
+            self.parts.append((slots.reshape(len(members), -1), factors))
+            advance(int(np.count_nonzero(members[:, -factors.shape[-2] // components :] >= 0)))
+
         # Threads gain nothing on such small matrices, and on a busy machine cost fifty times more.
         with threadpool_limits(1, "blas"):
-            for members, own in _conditioning_sets(grid, pixels, blocks):
-                # An empty slot holds a pixel so noisy that it tells nothing.
-                variances = np.where(members[..., None] < 0, 1e20, noise[members])
-                factors = _inverse_factors(signal, pixels[members], variances, own * components)
-                slots = members.clip(0)[..., None] * components + np.arange(components)
-                self.parts.append((slots.reshape(len(members), -1).astype(np.int32), factors))
-                advance(int(np.count_nonzero(members[:, -own:] >= 0)))
+            for scale in scales(grid, pixels, blocks):
+                if not isinstance(scale, Scale):
+                    add(scale[None], factors_of(scale[None], len(scale)))
+                    continue
+                # The axes of Q and U turn from block to block.
+                if components == 1 and len(scale.is_left) * blocks.size > SHARED_FROM:
+                    for model, copies in scale.alike(noise[:, 0]):
+                        add(copies, factors_of(model[None], blocks.size)[0])
+                    require_room_for_blocks(grid, np.count_nonzero(scale.is_left), blocks)
+                for members in scale.singles():
+                    add(members, factors_of(members, blocks.size))
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         single = values.astype(np.float32).ravel()
         result = np.zeros_like(single)
         for slots, factors in self.parts:
-            whitened = factors @ single.take(slots)[..., None]
-            np.add.at(result, slots.ravel(), (whitened.swapaxes(1, 2) @ factors).ravel())
+            rows = single.take(slots) if factors.ndim == 2 else single.take(slots)[:, None]
+            np.add.at(result, slots.ravel(), (rows @ factors.mT @ factors).ravel())
         return result.reshape(values.shape)
-
-
-def _conditioning_sets(
-    grid: Lattice, pixels: np.ndarray, blocks: BlockSizes
-) -> Iterator[tuple[np.ndarray, int]]:
-    """Yield rows of indices into `pixels`, -1 for none, and how many at the end are the block."""
-    keys = grid.tree_keys(pixels)
-    lattice = np.argsort(keys)
-    keys = keys[lattice]
-    while len(lattice) > _DENSE_PIXELS:
-        coarser = np.diff(keys >> 2, prepend=-1) > 0
-        new = np.flatnonzero(~coarser)
-        if len(new):
-            _, starts, block = np.unique(
-                keys[new] >> blocks.cell_bits, return_index=True, return_inverse=True
-            )
-            own = np.full((len(starts), blocks.size), -1)
-            own[block, np.arange(len(new)) - starts[block]] = new
-            # The entry past the end is for the neighbours that the tree cannot find.
-            rank = np.append(np.full(len(lattice), -1), len(own))
-            rank[new] = block
-            tree = KDTree(grid.positions(pixels[lattice]), balanced_tree=False, compact_nodes=False)
-            for first in range(0, len(own), _BLOCKS_AT_ONCE):
-                group = own[first : first + _BLOCKS_AT_ONCE]
-                members = np.hstack([_nearest_earlier(tree, rank, group, blocks), group])
-                yield np.where(members < 0, -1, lattice[members]), blocks.size
-        lattice, keys = lattice[coarser], keys[coarser] >> 2
-    yield lattice[None], len(lattice)
-
-
-def _nearest_earlier(
-    tree: KDTree, rank: np.ndarray, own: np.ndarray, blocks: BlockSizes
-) -> np.ndarray:
-    filled = (own >= 0)[..., None]
-    centres = (tree.data[own] * filled).sum(axis=1) / filled.sum(axis=1)
-    _, near = tree.query(centres, k=blocks.size + 2 * blocks.neighbours)
-    earlier = rank[near] < rank[own[:, :1]]
-    chosen = np.argsort(~earlier, axis=1, kind="stable")[:, : blocks.neighbours]
-    return np.take_along_axis(np.where(earlier, near, -1), chosen, axis=1)
 
 
 def _inverse_factors(

@@ -58,7 +58,7 @@ class SkySignal:
         vectors = self.grid.positions(pixels)
         cosines = vectors @ vectors.swapaxes(1, 2).copy()
         if not polarized:
-            return self._temperature_table.at(cosines)[0]
+            return self.at_cosines(cosines)
         # With m = e_θ + i e_φ, the products m·m' turn Q + iU along the arc between two pixels.
         east = np.cross([0, 0, 1], vectors)
         east /= np.linalg.norm(east, axis=-1, keepdims=True)
@@ -73,6 +73,10 @@ class SkySignal:
         matrix[:, :, 1, :, 0], matrix[:, :, 1, :, 1] = total.imag, difference.real
         square = matrix.reshape(count, 2 * size, 2 * size)
         return square + self.aliased * self.grain.between(pixels) if self.grain else square
+
+    def at_cosines(self, cosines: np.ndarray) -> np.ndarray:
+        """<T T> from the same table. `cosines` is used up as scratch space."""
+        return self._temperature_table.at(cosines)[0]
 
     @property
     def _theta(self) -> np.ndarray:

@@ -9,15 +9,18 @@ For the exact fill that is a draw from the posterior (Hoffman and Ribak 1991).
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import batched
 
 import numpy as np
 
 from resunet_cmb.common.geometry import Flat, Healpix, Lattice
 from resunet_cmb.common.skymap import SkyMap
 from skyreconnet.gaussian import long_modes
-from skyreconnet.gaussian.conditional import Effort, ExactFill, GaussianModel
+from skyreconnet.gaussian.conditional import Effort, ExactFill, GaussianModel, Signal
+from skyreconnet.gaussian.dense import DenseFill, repays
 from skyreconnet.gaussian.image_model import image_model
 from skyreconnet.gaussian.sky_model import SkyEvidence
 from skyreconnet.gaussian.sky_signal import SkySignal
@@ -25,6 +28,7 @@ from skyreconnet.methods.interface import Method, Seeds
 from skyreconnet.observed import Standardised, lattice
 
 LOOSEST_TOLERANCE = 0.01
+_DENSE_AT_ONCE = 100
 _SAMPLE_TOLERANCE_FACTOR = 30  # a sample's own scatter dwarfs the solver's error
 
 
@@ -91,16 +95,32 @@ class Exact(WholeMap):
 
     def samples(self, seeds: Seeds) -> Iterator[np.ndarray]:
         tolerance = min(_SAMPLE_TOLERANCE_FACTOR * self._tolerance, LOOSEST_TOLERANCE)
-        for rng in map(np.random.default_rng, seeds):
-            model, exact = self._model, self._exact
-            if self._draws_spectrum:
-                assert isinstance(model.signal, SkySignal)
-                signal = long_modes.with_drawn_spectrum(model.signal, self._evidence.pseudo, rng)
-                model = replace(model, signal=signal)
-                exact = exact.assuming(signal, free_trends=not self.dipole_is_removed)
-            # The fill is linear, so one solve serves for both of its terms.
-            sky = model.draw(rng)
+        # The fill is linear, so one solve serves for both of its terms.
+        drawn = map(self._drawn, seeds)
+        if dense := self._dense(len(seeds), tolerance):
+            for some in batched(drawn, _DENSE_AT_ONCE, strict=False):
+                signals, skies = zip(*some, strict=True)
+                whole = np.concatenate(skies)
+                yield from map(
+                    self._restore, (whole + dense(self._standard - whole, signals))[:, None]
+                )
+            return
+        for signal, sky in drawn:
+            exact = self._exact.assuming(signal, free_trends=not self.dipole_is_removed)
             yield self._restore(sky + exact(self._standard - sky, tolerance))
+
+    def _drawn(self, seed: np.random.SeedSequence) -> tuple[Signal, np.ndarray]:
+        rng, signal = np.random.default_rng(seed), self._model.signal
+        if self._draws_spectrum:
+            assert isinstance(signal, SkySignal)
+            signal = long_modes.with_drawn_spectrum(signal, self._evidence.pseudo, rng)
+        return signal, replace(self._model, signal=signal).draw(rng)
+
+    def _dense(self, samples: int, tolerance: float) -> DenseFill | None:
+        with suppress(np.linalg.LinAlgError):
+            if is_whole_sphere(self._grid) and repays(self._exact, samples):
+                return DenseFill(self._exact, tolerance)
+        return None
 
     def _consider_removed_dipole(self, *, insist: bool) -> None:
         temperature = self._standard[0] + self._seen[0] * self._trend / self._scale[0]

@@ -3,14 +3,14 @@
 import os
 import warnings
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from resunet_cmb.common.geometry import Flat, Healpix, Lattice, lattice_of
-from skyreconnet.network.on_numpy import on_numpy
+from skyreconnet.network import on_numpy
 from skyreconnet.network.storage import FillRecord, model_record, shipped_model
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def predictor(model: Any, grid: Lattice | None = None) -> Callable[[list[np.ndar
     """The model's `predict_on_batch`, on its own grid or on an image of another size."""
     own = _grid_of(model)
     if _is_path(model):
-        return on_numpy(Path(model or shipped_model()), grid or own)
+        return partial(on_numpy.predict, Path(model or shipped_model()).resolve(), grid or own)
     return (model if grid in (None, own) else _resized(model, grid)).predict_on_batch
 
 

@@ -14,9 +14,9 @@ from skyreconnet.network import surround
 from skyreconnet.network.filter_steps import Descent
 
 
-def on_numpy(path: Path, grid: Lattice) -> SavedGraph:
+def predict(path: Path, grid: Lattice, inputs: list[np.ndarray]) -> np.ndarray:
     """No weight depends on the grid, so an image's network takes images of any size."""
-    return _graph(path.resolve(), path.stat().st_mtime_ns, grid)
+    return _graph(path, path.stat().st_mtime_ns, grid)(inputs)
 
 
 @lru_cache(maxsize=4)

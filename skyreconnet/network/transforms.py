@@ -78,8 +78,8 @@ class SphereTransform(_Transform):
         m = orders[:, None, None]
         ell = m + np.arange(2)[:, None] + np.arange(0, len(orders), 2)
         table = sph_legendre_p_all(sphere.lmax, sphere.lmax, info["theta"][rings])[0]
-        self.legendre = _table(convert, 
-            table[ell.clip(max=sphere.lmax), m] * (ell <= sphere.lmax)[..., None]
+        self.legendre = _table(
+            convert, table[ell.clip(max=sphere.lmax), m] * (ell <= sphere.lmax)[..., None]
         )
         super().__init__(ell / sphere.lmax, convert)
 
@@ -128,7 +128,9 @@ class PlaneTransform(_Transform):
 
     def __init__(self, plane: Flat, convert: Converter) -> None:
         self.plane = plane
-        self.rows, self.columns = (_table(convert, dct(np.eye(side), norm="ortho")) for side in plane.shape)
+        self.rows, self.columns = (
+            _table(convert, dct(np.eye(side), norm="ortho")) for side in plane.shape
+        )
         ky, kx = (np.arange(side) / side for side in plane.shape)
         super().__init__(np.hypot(ky[:, None], kx) / np.sqrt(2), convert)
 
@@ -152,7 +154,11 @@ class PlaneTransform(_Transform):
 
 
 def transform_of(grid: Lattice, convert: Converter) -> SphereTransform | PlaneTransform:
-    return SphereTransform(grid, convert) if isinstance(grid, Healpix) else PlaneTransform(grid, convert)
+    return (
+        SphereTransform(grid, convert)
+        if isinstance(grid, Healpix)
+        else PlaneTransform(grid, convert)
+    )
 
 
 def _fold(rings: Any) -> Any:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from resunet_cmb.common.notices import log
 from resunet_cmb.common.workers import available_cores, ordered_map
 
 
@@ -62,7 +63,17 @@ class Devices:
             if self.mixed_precision:
                 stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
                 keras.config.set_dtype_policy("mixed_bfloat16")
+            log.info("Training with %s on %s.", keras.backend.backend(), self._described())
             yield
+
+    def _described(self) -> str:
+        import keras
+
+        hosts = f", on each of {self.processes} hosts" if self.processes > 1 else ""
+        if not has_gpu():
+            return f"the CPU{hosts}: Keras sees no GPU. To use one, install the cuda extra"
+        names = keras.distribution.list_devices("gpu")[: self.count]
+        return ", ".join(names) + hosts
 
     def jit_compile(self, on_cpu: bool) -> bool | str:
         """Whether to use XLA, given whether that pays on a CPU. MirroredStrategy cannot."""

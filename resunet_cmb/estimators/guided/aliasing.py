@@ -22,7 +22,7 @@ from resunet_cmb.common.flat_skies import DISTORTIONS
 from resunet_cmb.common.instrument import Experiment
 from resunet_cmb.common.solver import conjugate_gradients
 from resunet_cmb.common.theory import Spectra
-from resunet_cmb.estimators.guided.guide import prior_table, table_ell, table_index
+from resunet_cmb.estimators.guided.guide import prior_table, table_index
 from resunet_cmb.estimators.guided.planes import HalfPlane, turn
 from resunet_cmb.estimators.guided.stages import gradients_of
 from resunet_cmb.estimators.interface import Patch
@@ -44,7 +44,7 @@ def is_point_sampled(patch: Patch) -> bool:
 def fit_aliasing(fields: Fields, qu: np.ndarray, patch: Patch, spectra: Spectra) -> Fields:
     """Improve the stages' α, κ, τ and E, each [y, x], on Q and U in µK, [y, x, 2]."""
     filters, uniform = _filters(patch, spectra), fields["alpha"].mean()
-    data = operators.rotate(qu[..., 0] + 1j * qu[..., 1], -uniform)
+    data = operators.rotate(qu[..., 0] + 1j * qu[..., 1], np.array(-uniform))
     found = fields | {"alpha": fields["alpha"] - uniform}
     for round_ in range(_ROUNDS):
         model = _Linearised(found, filters)
@@ -89,7 +89,7 @@ class _Linearised:
         self.model = self._lensed(self.source)
 
     def aliased_share(self, data: np.ndarray) -> float:
-        """How much of the model's aliased B the data have: 0.8 if they are point samples, and 0.1 if smoothed.
+        """The share of the model's aliased B in the data: 0.8 in point samples, 0.1 if smoothed.
 
         Half a pixel away along both axes, what one axis aliases has the other sign.
         """
@@ -113,7 +113,7 @@ class _Linearised:
         def effect(change: np.ndarray) -> list[np.ndarray]:
             alpha, tau = plane.maps(*change[::2])
             along_y, along_x = plane.deflection(change[1])
-            parts = zip(turn(*model, -tau, 2 * alpha), *slopes, strict=True)
+            parts = zip(turn(model[0], model[1], -tau, 2 * alpha), *slopes, strict=True)
             return [turned + dy * along_y + dx * along_x for turned, dy, dx in parts]
 
         def gradient(residual: list[np.ndarray]) -> np.ndarray:

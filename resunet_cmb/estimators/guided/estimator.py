@@ -7,6 +7,7 @@ import numpy as np
 
 from resunet_cmb.common.flat_skies import FIELDS
 from resunet_cmb.common.instrument import Curve, Experiment
+from resunet_cmb.common.workers import reuse_freed_memory
 from resunet_cmb.estimators.guided.aliasing import fit_aliasing, is_point_sampled
 from resunet_cmb.estimators.guided.canvas import Canvas
 from resunet_cmb.estimators.guided.guide import Guide, long_mode_share, prior_table, table_ell
@@ -17,6 +18,8 @@ from resunet_cmb.estimators.interface import Accuracy, Estimate, Gains, Patch
 from resunet_cmb.estimators.networks import NetworkEstimator
 
 _LEAST_RECOVERED = 1e-6  # modes with a smaller share of their signal are dropped
+_HIGHEST_PEAK = 6.5  # of κ, in its own deviations
+_CAUTIONS = (0.5, 1.0)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,18 +34,29 @@ class GuidedEstimator(NetworkEstimator):
         return list(self.corrections)
 
     def __call__(self, qu: np.ndarray, patch: Patch) -> Estimate:
+        reuse_freed_memory()
         canvas, weights, window = _laid_out(patch)
         padded = np.pad(qu.astype(np.float32, copy=False), [*canvas.margins, (0, 0)])
         guide, tuning = _tuned(self, patch.experiment, patch.grid.pixel)
-        if self.network is None:
+
+        def on_numpy(tuning: Tuning) -> dict[str, np.ndarray]:
             gaps = None if canvas.periodic and patch.depth is None else weights[None]
             passage = Passage(padded[None], gaps, guide, tuning, self.layout)
-            fields = {name: maps[0] for name, maps in passage.outputs(passage.run()).items()}
+            return {name: maps[0] for name, maps in passage.outputs(passage.run()).items()}
+
+        if self.network is None:
+            fields = on_numpy(tuning)
         else:
             from resunet_cmb.estimators.compiled import compiled
 
             inputs = {"qu": padded, "weights": weights, **guide._asdict()}
             fields = compiled(self.network)(inputs, (canvas.shape, id(guide)))
+        if self.layout.order > 1:
+            # At very low noise the stages run away at the steepest spot of a rare sky.
+            for caution in _CAUTIONS:
+                if _peak(fields["kappa"], weights) < _HIGHEST_PEAK:
+                    break
+                fields = on_numpy(tuning.slower_where_steep(caution))
         if is_point_sampled(patch) and canvas.periodic:
             fields = fit_aliasing(fields, padded, patch, self.spectra)
         elif lacks_uniform_kappa(patch):
@@ -80,6 +94,11 @@ class GuidedEstimator(NetworkEstimator):
         experiment = patch.experiment.with_noise_times(level)
         guide = self.guide(experiment, patch.grid.pixel)
         return float(guide.error[-1, 0, 0] / max(1 - guide.unknown[-1, 0, 0], _LEAST_RECOVERED))
+
+
+def _peak(kappa: np.ndarray, weights: np.ndarray) -> float:
+    best = kappa[weights[..., 1] > weights[..., 1].max() / 2]
+    return float(abs(best).max() / (best.std() + 1e-30))
 
 
 @lru_cache(maxsize=4)

@@ -66,7 +66,7 @@ class GuidedNetwork(keras.Model):
     @property
     def corrections(self) -> Corrections:
         """As variables."""
-        return Corrections(*self.stages.weights, self.output_knots)
+        return Corrections(*[*self.stages.weights, self.output_knots])
 
     def start_from(self, corrections: Corrections) -> None:
         for variable, values in zip(self.corrections, corrections, strict=True):

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from functools import lru_cache
-from typing import Any
 
 import ducc0
 import numpy as np
@@ -14,14 +13,14 @@ from resunet_cmb.common.ops import Tensor
 from resunet_cmb.estimators.guided.guide import table_index
 
 Pair = tuple[Tensor, Tensor]
+Several = Any  # a tuple with one tensor for each that was given
 _AXES, _UNITARY = (1, 2), 1
 
 
 def turn(first: Tensor, second: Tensor, cosine: Tensor, sine: Tensor) -> Pair:
     """Multiply first + i second by cosine + i sine."""
-    return sum_of_products((first, cosine), (second, sine), sign=-1), sum_of_products(
-        (first, sine), (second, cosine)
-    )
+    real = sum_of_products((first, cosine), (second, sine), sign=-1)
+    return real, sum_of_products((first, sine), (second, cosine))
 
 
 def sum_of_products(*pairs: Pair, sign: int = 1) -> Tensor:
@@ -54,13 +53,13 @@ class FourierPlane(ABC):
         self.deflection_per_kappa = [self._odd(d) for d in grid.deflection_per_kappa]
 
     @abstractmethod
-    def modes(self, *maps: Tensor, odd: bool = False) -> tuple[Tensor, ...]: ...
+    def modes(self, *maps: Tensor, odd: bool = False) -> Several: ...
 
     @abstractmethod
-    def maps(self, *modes: Tensor, odd: bool = False) -> tuple[Tensor, ...]: ...
+    def maps(self, *modes: Tensor, odd: bool = False) -> Several: ...
 
     @abstractmethod
-    def fine_maps(self, *modes: Tensor, order: int) -> tuple[Tensor, ...]:
+    def fine_maps(self, *modes: Tensor, order: int) -> Several:
         """The coefficients of B-splines through the maps, on a grid twice as fine."""
 
     @abstractmethod
@@ -83,14 +82,14 @@ class FourierPlane(ABC):
         q, u = self.modes(q, u)
         return turn(q, u, self.cosine, self._minus_sine)
 
-    def to_qu(self, e: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+    def to_qu(self, e: Tensor, b: Tensor) -> Several:
         """From E and B modes to Q and U maps."""
         return self.maps(*turn(e, b, self.cosine, self.sine))
 
-    def e_to_qu(self, e: Tensor, odd: bool = False) -> tuple[Tensor, ...]:
+    def e_to_qu(self, e: Tensor, odd: bool = False) -> Several:
         return self.maps(e * self.cosine, e * self.sine, odd=odd)
 
-    def deflection(self, kappa: Tensor) -> tuple[Tensor, ...]:
+    def deflection(self, kappa: Tensor) -> Several:
         """From κ modes to the maps of ∇φ in pixels, with φ = 2κ / ℓ(ℓ + 1)."""
         return self.maps(*(kappa * kernel for kernel in self.deflection_per_kappa), odd=True)
 
@@ -108,14 +107,14 @@ class HalfPlane(FourierPlane):
         columns = np.arange(self._index.shape[1])
         self.copies = np.where(2 * columns % grid.shape[1], 2, 1).astype(np.float32)
 
-    def modes(self, *maps: np.ndarray, odd: bool = False) -> tuple[np.ndarray, ...]:
+    def modes(self, *maps: np.ndarray, odd: bool = False) -> Several:
         return tuple(ducc0.fft.r2c(one, _AXES, inorm=_UNITARY) for one in maps)
 
-    def maps(self, *modes: np.ndarray, odd: bool = False) -> tuple[np.ndarray, ...]:
+    def maps(self, *modes: np.ndarray, odd: bool = False) -> Several:
         nx = self.grid.shape[1]
         return tuple(ducc0.fft.c2r(one, _AXES, nx, False, _UNITARY) for one in modes)
 
-    def fine_maps(self, *modes: np.ndarray, order: int) -> tuple[np.ndarray, ...]:
+    def fine_maps(self, *modes: np.ndarray, order: int) -> Several:
         ny, nx = self.grid.shape
         rows, columns = (ny + 1) // 2, (nx + 1) // 2
         along_y, along_x = (_refinement(n, order) / np.float32(math.sqrt(n)) for n in (ny, nx))
@@ -150,14 +149,14 @@ class HartleyPlane(FourierPlane):
     derivative multiplies them by k and mirrors them through the origin.
     """
 
-    def modes(self, *maps: Tensor, odd: bool = False) -> tuple[Tensor, ...]:
+    def modes(self, *maps: Tensor, odd: bool = False) -> Several:
         return tuple(-one if odd else one for one in self.maps(*maps, odd=odd))
 
-    def maps(self, *modes: Tensor, odd: bool = False) -> tuple[Tensor, ...]:
+    def maps(self, *modes: Tensor, odd: bool = False) -> Several:
         pairs = zip(modes[::2], (*modes[1::2], modes[-1]), strict=False)
         return tuple(one for pair in pairs for one in hartley(*pair, odd))[: len(modes)]
 
-    def fine_maps(self, *modes: Tensor, order: int) -> tuple[Tensor, ...]:
+    def fine_maps(self, *modes: Tensor, order: int) -> Several:
         refine = 2 * np.outer(*(_refinement(n, order) for n in self.grid.shape))
         return self.maps(*(ops.tile(one, (1, 2, 2)) * refine for one in modes))
 

@@ -172,13 +172,17 @@ class Passage:
         deflection = plane.deflection(fields[1])
         if self.has_gaps:
             deflection = tuple(d - map_sum(d * self.share) for d in deflection)
-        undone = undo(data, *plane.maps(*fields[::2]), deflection)
+        alpha, tau = plane.maps(*fields[::2])
+        undone = undo(data, alpha, tau, deflection)
         return State(fields, state.fields, deflection, undone, fill, earlier_fill, weighted_b)
 
     def _gates(self, gates: Tensor, state: State, fill: Any, slopes: Any) -> list[Tensor]:
         """Weights on each gradient's pixels: near an edge or a bright spot, a step overshoots."""
         *_, e_deviation, slope_deviation = ops.unstack(self.guide.deviations)
-        loudness = [_loudness(fill, e_deviation), _loudness([*slopes[0], *slopes[1]], slope_deviation)]
+        loudness = [
+            _loudness(fill, e_deviation),
+            _loudness([*slopes[0], *slopes[1]], slope_deviation),
+        ]
         nearness = []
         if self.has_gaps:
             nearness = [_GAP_REACH * (1 - state.undone[2]), *(_EDGE_REACH * x for x in self.edges)]
@@ -279,4 +283,5 @@ def _forward_kappa(deflection: Any, plane: FourierPlane, order: int) -> Tensor:
     """
     at_source = Interpolator(plane.fine_maps(*plane.modes(*deflection), order=order), order)
     guess = [ops.stop_gradient(d) for d in at_source(*deflection)]
-    return -0.5 * plane.divergence(*at_source(*guess), plane.wavevector)
+    along_y, along_x = at_source(*guess)
+    return -0.5 * plane.divergence(along_y, along_x, plane.wavevector)

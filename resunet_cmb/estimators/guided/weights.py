@@ -1,6 +1,6 @@
 """What training gives the stages: corrections to the guide's filters, and how they are applied."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -81,6 +81,10 @@ class Tuning(NamedTuple):
     fill_momentum: Tensor  # [stage, round]
     shrink: Tensor  # [field + E, ℓ] the last filter
 
+    def slower_where_steep(self, caution: float) -> Self:
+        """With shorter steps where the sky's gradient is large, which is the gates' last input."""
+        return self._replace(gates=self.gates - caution * np.eye(_GATE_INPUTS, dtype="f4")[-1])
+
 
 class Corrections(NamedTuple):
     """The trained weights. Each has one set for all noise levels, and one for each anchor."""
@@ -93,25 +97,18 @@ class Corrections(NamedTuple):
     output_knots: Tensor
 
     @classmethod
-    def zeros(cls, stages: int) -> Corrections:
+    def zeros(cls, stages: int) -> Self:
         per_stage = (stages, sum(_ROWS), KNOTS), (stages, GATES, _GATE_INPUTS), (stages, FILLS)
         shapes = (*per_stage, (OPENING_FILLS, KNOTS), (OPENING_FILLS,), (GATES + 1, KNOTS))
         return cls(*(np.zeros((1 + len(NOISE_ANCHORS), *shape), np.float32) for shape in shapes))
 
     @classmethod
-    def cautious(cls, stages: int) -> Corrections:
+    def cautious(cls, stages: int) -> Self:
         """Short steps with a long memory. At low noise the full ones diverge."""
         start = cls.zeros(stages)
         start.knots[0] = np.repeat(_CAUTIOUS, _ROWS)[:, None]
         start.gates[0, ..., _NEAR_EDGE_INPUT] = _CAUTIOUS_NEAR_EDGES
         return start
-
-    def stretched(self, stages: int) -> Corrections:
-        """For more stages. All but the last two, which finish the work, are spread evenly."""
-        last = self.knots.shape[1] - 1
-        source = np.r_[np.linspace(0, last - 2, stages - 2).round(), last - 1, last].astype(int)
-        per_stage = ("knots", "gates", "fill_momentum")
-        return self._replace(**{name: getattr(self, name)[:, source] for name in per_stage})
 
     def applied_to(self, guide: Guide) -> Tuning:
         own = Corrections(*(ops.tensordot(guide.conditions, weights, 1) for weights in self))
