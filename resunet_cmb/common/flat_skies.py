@@ -197,7 +197,7 @@ class Simulator:
         sky = Sky(q, u, *truth[:, :ny, :nx])
         if self.temperature is None:
             return sky
-        screened = screen(fourier.irfft2(t_modes, self.box.shape), truth[2])
+        screened = screen(fourier.irfft2(np.asarray(t_modes), self.box.shape), truth[2])
         t = self._t_engine.lensed(screened + 0j, modes[1], deflection).real[:ny, :nx]
         t += t_noise_scale * draw_noise(self.temperature, self.grid, rng=own_rng)[0]
         if self.temperature.excess is not None:

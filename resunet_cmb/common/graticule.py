@@ -81,7 +81,7 @@ def _near(angles: np.ndarray, middle: float) -> np.ndarray:
 
 
 def _crossings(
-    places: np.ndarray, values: np.ndarray, levels: np.ndarray, period: float
+    places: np.ndarray, values: np.ndarray, levels: Any, period: float
 ) -> dict[float, str]:
     found = {}
     for level in levels:

@@ -61,6 +61,7 @@ def _serve(pipe: Connection) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
+    answer: tuple[Any, Exception | None]
     while True:
         try:
             work, arguments, options = pipe.recv()

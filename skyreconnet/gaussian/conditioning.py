@@ -73,7 +73,7 @@ class Scale:
                     self.is_left[taken] = False
                     if len(taken):
                         yield self._lattice[model], self._lattice[members]
-                failures += np.count_nonzero(~self.is_left[kind]) < _FEWEST_ALIKE
+                failures += int(np.count_nonzero(~self.is_left[kind]) < _FEWEST_ALIKE)
                 kind = kind[self.is_left[kind]]
 
     def _kinds(self, noise: np.ndarray) -> list[np.ndarray]:

@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 16
 
 
 def repays(fill: ExactFill, samples: int) -> bool:
-    share = np.count_nonzero(fill.seen) / _MOST_PIXELS
+    share = int(fill.seen.sum()) / _MOST_PIXELS
     is_small = len(fill.seen) == 1 and share <= 1 and fill.signal.grid.size <= 2 * _MOST_PIXELS
     return is_small and samples >= _SAMPLES_TO_REPAY * max(share**2, 0.1)
 

@@ -62,7 +62,7 @@ class LocalInverse:
                 if components == 1 and len(scale.is_left) * blocks.size > SHARED_FROM:
                     for model, copies in scale.alike(noise[:, 0]):
                         add(copies, factors_of(model[None], blocks.size)[0])
-                    require_room_for_blocks(grid, np.count_nonzero(scale.is_left), blocks)
+                    require_room_for_blocks(grid, int(scale.is_left.sum()), blocks)
                 for members in scale.singles():
                     add(members, factors_of(members, blocks.size))
 

@@ -20,7 +20,7 @@ def sky_and_mask(nside):
 
 def test_shared_blocks_give_the_same_fill_as_soon_under_uneven_noise(monkeypatch):
     sky, mask = sky_and_mask(128)
-    variance = 9 * np.exp(3 * abs(hp.pix2vec(128, np.arange(sky.size))[0]))
+    variance = np.where(hp.pix2vec(128, np.arange(sky.size))[0] > 0.3, 180.0, 9.0)
     sky = sky + np.sqrt(variance - 9) * np.random.default_rng(0).standard_normal(sky.size)
     fills = []
     for least in (np.inf, 1000):
@@ -36,10 +36,11 @@ def test_shared_blocks_give_the_same_fill_as_soon_under_uneven_noise(monkeypatch
 @pytest.mark.parametrize("dipole", ["free", "removed"])
 def test_many_samples_start_as_a_few_do(dipole):
     sky, mask = sky_and_mask(16)
-    fill = skyreconnet.inpaint(sky, mask, samples=3, seed=1, dipole=dipole, tolerance=1e-6)
+    fill = skyreconnet.inpaint(sky, mask, samples=0, seed=1, dipole=dipole)
+    few = skyreconnet.inpaint(sky, mask, samples=3, seed=1, dipole=dipole, tolerance=1e-7).samples
     assert dense.repays(fill._way._exact, 50) and not dense.repays(fill._way._exact, 3)
     many = np.array(list(fill.stream(50)))
-    assert 0 < relative_difference(many[:3, ~mask], fill.samples[:, ~mask]) < 2e-3
+    assert relative_difference(many[:3, ~mask], few[:, ~mask]) < 2e-4
 
 
 @pytest.mark.parametrize("preset", ["fast", "paper", "foreground"])

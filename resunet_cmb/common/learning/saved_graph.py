@@ -72,8 +72,9 @@ def _numbered(kind: str, number: int) -> str:
     return f"{words}_{number}" if number else words
 
 
-def _convolved(kernel: np.ndarray, bias: np.ndarray, rate: int, maps: np.ndarray) -> np.ndarray:
+def _convolved(layer: SavedLayer, maps: np.ndarray) -> np.ndarray:
     """With "same" padding. In a flattened image each tap is one product of whole matrices."""
+    (kernel, bias), rate = layer.weights, layer.config["dilation_rate"][0]
     size, (count, ny, nx, channels) = len(kernel), maps.shape
     reach = rate * (size - 1)
     around = reach // 2, reach - reach // 2
@@ -109,7 +110,7 @@ _BUILT_IN: Makers = {
     "Add": lambda _: partial(reduce, np.add),
     "BatchNormalization": _batch_norm,
     "Concatenate": lambda layer: partial(np.concatenate, axis=layer.config["axis"]),
-    "Conv2D": lambda layer: partial(_convolved, *layer.weights, layer.config["dilation_rate"][0]),
+    "Conv2D": lambda layer: partial(_convolved, layer),
     "MaxPooling2D": lambda _: _pooled,
     "PReLU": lambda layer: partial(_leaky, *layer.weights),
     "Reshape": lambda layer: lambda maps: maps.reshape(-1, *layer.config["target_shape"]),

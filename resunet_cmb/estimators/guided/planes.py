@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from functools import lru_cache
+from typing import Any
 
 import ducc0
 import numpy as np
