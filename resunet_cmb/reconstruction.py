@@ -82,9 +82,9 @@ class Reconstruction:
 
         Args:
             edges: Of the bands, in L. The default suits the map's size.
-            simulations: Pairs of skies, each of which costs about 2.8 reconstructions. The default
-                is 100, or one for each of `noise_maps`. They are drawn again if the map's B is not
-                theirs.
+            simulations: Skies, each of which costs 2.8 reconstructions, or half that on a large
+                map. The default is 100, or one for each of `noise_maps`. They are drawn again if
+                the map's B is not theirs.
             seed: Of those skies. The default is 0.
             noise_maps: The survey's own simulations of its noise and foregrounds, in place of ours:
                 a list of files, a stack [n, 2 or 3, ...], or (q_stack, u_stack). They are read

@@ -10,6 +10,7 @@ import pytest
 
 import resunet_cmb
 import skyreconnet
+from tests.helpers import run_python
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,3 +50,8 @@ def test_every_path_that_the_architecture_page_names_exists():
     homes = [ROOT / home for home in ("", "resunet_cmb", "resunet_cmb/common", "skyreconnet")]
     assert len(named) > 10
     assert [name for name in named if not any((home / name).exists() for home in homes)] == []
+
+
+def test_the_reference_page_is_that_of_the_docstrings():
+    made = run_python("-X", "utf8", ROOT / "docs" / "reference.py", check=True, encoding="utf-8")
+    assert made.stdout == (ROOT / "docs" / "reference.md").read_text("utf-8")

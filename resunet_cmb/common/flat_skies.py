@@ -75,6 +75,7 @@ class Sky(NamedTuple):
 
     @property
     def observed(self) -> np.ndarray:
+        """The same as `qu`. A sky with temperature has T as well."""
         return self.qu
 
 

@@ -32,6 +32,7 @@ class Amplitude(NamedTuple):
 
     @property
     def unit(self) -> str:
+        """That of all five numbers."""
         return "deg²"
 
 

@@ -47,6 +47,7 @@ class BandTable:
 
     @property
     def sigma(self) -> np.ndarray:
+        """Each band's error."""
         return np.sqrt(np.diag(self.covariance))
 
     def precision(self, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
@@ -62,6 +63,7 @@ class BandTable:
         return [Path(path), Path(path).with_name(f"{Path(path).stem}_covariance.csv")]
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the bands as CSV, and beside them their covariance."""
         for one in self.paths(path):
             require_new(one, overwrite=overwrite)
         powers, covariance, *_ = self.paths(path)
@@ -74,6 +76,8 @@ class BandTable:
 
 @dataclass(frozen=True)
 class BandPowers(BandTable):
+    """Debiased spectra. `cl` is the mean C_ℓ in [l_min, l_max), with α in radians."""
+
     fiducial: np.ndarray  # the same mean of the model's spectra, with α at the paper's amplitude
     amplitude: Amplitude  # of a scale-invariant α spectrum
     a_cb: PublishedAmplitude  # the same as published limits state it
@@ -108,6 +112,7 @@ class BandPowers(BandTable):
         return [*super().paths(path), Path(path).with_name(f"{Path(path).stem}_amplitude.json")]
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the bands as CSV, and beside them their covariance, amplitudes and checks."""
         super().save(path, overwrite=overwrite)
         others = {
             name: getattr(self, name)._asdict()
