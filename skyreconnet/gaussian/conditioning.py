@@ -12,7 +12,7 @@ _DENSE_PIXELS = 300  # the coarsest lattices form one block
 _BLOCKS_AT_ONCE, _ALIKE_AT_ONCE = 256, 4096
 _FEWEST_ALIKE, _CANDIDATES, _MOST_FAILURES = 8, 3, 2
 _SHAPE_STEP, _NOISE_STEP = 0.04, 0.3  # in ln of a block's sides and noise, between kinds of block
-_MOST_BEND = 0.1  # of a lattice's step: how far a pixel may lie from where its model has it
+_MOST_BEND = 0.005  # of a step, from where its model has a pixel. At 0.03 the iterations triple.
 _MOST_NOISE_RATIO = 2.0
 _X_BITS, _Y_BITS = 0x1555555555555555, 0x2AAAAAAAAAAAAAAA  # of a tree key
 
@@ -106,7 +106,9 @@ class Scale:
         axes = np.linalg.svd(points, full_matrices=False).U
         affine = np.c_[axes[:, :2], np.full(len(model), len(model) ** -0.5)]
         found = self._tree.data[members]
-        bends = abs(found - affine @ (affine.T @ found)).max(axis=(1, 2), initial=0)
+        fitted = affine.T @ found
+        along = fitted[:, :2] / np.linalg.norm(fitted[:, :2], axis=-1, keepdims=True)
+        bends = abs((found - affine @ fitted) @ along.mT).max(axis=(1, 2), initial=0)
         step = np.linalg.norm(points[-1] - points[-2])
         ratios = abs(np.log(noise[members] / noise[model])).max(axis=1, initial=0)
         fits = (bends < _MOST_BEND * step) & (ratios < np.log(_MOST_NOISE_RATIO))

@@ -12,8 +12,8 @@ _BYTES_A_VALUE = 190  # maps, coefficients and trends, as measured
 _SMALL, _LARGE = BlockSizes(5, 48), BlockSizes(6, 96)
 _BYTES_AN_ENTRY = 4.8  # of the preconditioner, with its indices
 _ROOMY, _LARGE_FROM = 0.8, 10_000  # large blocks need this share of memory, and these pixels
-SHARED_FROM = 200_000  # pixels of one scale, from which like blocks of T share their entries
-_UNSHARED = 0.1  # the share of those entries that is left under a usual mask
+SHARED_FROM = 4_000_000  # pixels of one scale, from which like blocks of T share their entries
+_UNSHARED = 0.3  # the share of those entries that is left under a usual mask
 _WORKING_COPIES = 4
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 

@@ -55,14 +55,13 @@ def test_the_other_experiments_are_served(noise, beam, name, edges, limit):
 
 
 def test_without_noise_alpha_is_at_the_documented_distance_from_the_iterated_limit():
-    """The stages converge poorly on a rare sky, as on one here. So groups are scored apart."""
     skies = resunet_cmb.simulate(0.0, count=60, seed=12)
     found, edges = resunet_cmb.reconstruct(skies.q, skies.u, 0.0), (50, 500)
     groups = zip(np.split(skies.alpha, 5), np.split(found.alpha, 5), strict=True)
     noises = [scores_of(*group, found.window).noise("field", edges).value for group in groups]
     ratios = np.ravel(noises) / band_means(forecast(Experiment.of(0)).iterated["alpha"], edges)
     assert np.median(ratios) == pytest.approx(1.4, abs=0.15)
-    assert ratios.mean() < 1.7
+    assert ratios.mean() < 1.55
 
 
 def test_the_tau_map_responds_to_screening_with_one():
@@ -235,6 +234,6 @@ def test_maps_that_do_not_fit_are_refused(arguments, options, cause):
 
 def test_a_model_of_a_newer_format_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "new.keras", "w") as archive:
-        archive.writestr(RECORD_MEMBER, json.dumps({"system": "ResUNet-CMB", "format_version": 3}))
+        archive.writestr(RECORD_MEMBER, json.dumps({"system": "ResUNet-CMB", "format_version": 4}))
     with pytest.raises(ValueError, match="Upgrade"):
         resunet_cmb.load_model(tmp_path / "new.keras")

@@ -86,6 +86,6 @@ def test_a_foreground_network_that_does_harm_is_refused_or_passed_over(monkeypat
     with pytest.raises(ValueError, match="hidden as a trial"):
         inpaint(sky, seen, model=model)
     assert inpaint(sky, seen, model=model, check=False).method == "network"
-    monkeypatch.setattr("skyreconnet.request.opened", lambda _: model)
+    monkeypatch.setattr("skyreconnet.request.predictor", lambda _: model.predict_on_batch)
     with pytest.warns(Note, match="Used the exact fill"):
         assert inpaint(sky, seen, logarithm=True).method == "exact"

@@ -19,8 +19,8 @@ def sky_and_mask(nside):
 
 
 def test_shared_blocks_give_the_same_fill_as_soon_under_uneven_noise(monkeypatch):
-    sky, mask = sky_and_mask(128)
-    variance = np.where(hp.pix2vec(128, np.arange(sky.size))[0] > 0.3, 180.0, 9.0)
+    sky, mask = sky_and_mask(256)
+    variance = np.where(hp.pix2vec(256, np.arange(sky.size))[0] > 0.3, 180.0, 9.0)
     sky = sky + np.sqrt(variance - 9) * np.random.default_rng(0).standard_normal(sky.size)
     fills = []
     for least in (np.inf, 1000):

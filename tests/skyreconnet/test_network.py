@@ -32,8 +32,10 @@ def test_the_loss_is_the_papers_equations_3_to_5():
 def test_the_networks_transform_filters_as_healpy_does():
     sky = np.random.default_rng(1).normal(size=(1, 3072)).astype("float32")
     gains = np.exp(-3 * KNOTS, dtype="float32")
-    transform = SphereTransform(Healpix(16))
-    modes = transform.analysis(transform.arrange(sky)) * transform.gains(gains[None])
+    transform = SphereTransform(Healpix(16), ops.convert_to_tensor)
+    modes = transform.analysis(transform.arrange(ops.convert_to_tensor(sky))) * transform.gains(
+        gains[None]
+    )
     filtered = ops.convert_to_numpy(transform.restore(transform.synthesis(modes)))[0]
     alm = hp.almxfl(hp.map2alm(sky[0], iter=0), np.interp(np.arange(48) / 47, KNOTS, gains))
     np.testing.assert_allclose(filtered, hp.alm2map(alm, 16), atol=1e-3)

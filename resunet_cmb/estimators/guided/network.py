@@ -9,7 +9,7 @@ from resunet_cmb.common.flat_skies import FIELDS
 from resunet_cmb.common.ops import Tensor
 from resunet_cmb.estimators.blocks import ResidualBlocks
 from resunet_cmb.estimators.guided.guide import Guide
-from resunet_cmb.estimators.guided.stages import Found, Passage
+from resunet_cmb.estimators.guided.stages import Passage, Staged
 from resunet_cmb.estimators.guided.weights import Corrections, Layout
 
 _HEAD_INPUTS = 9  # four fields, the deflection, the weight and two nearnesses to an edge
@@ -86,7 +86,7 @@ class GuidedNetwork(keras.Model):
         found = passage.run()
         return passage.outputs(self._with_head(found, passage, training) if self.head else found)
 
-    def _with_head(self, found: Found, passage: Passage, training: bool) -> Found:
+    def _with_head(self, found: Staged, passage: Passage, training: bool) -> Staged:
         assert self.head is not None
         plane, guide = passage.plane, passage.guide
         standard = [one / guide.deviations[i] for i, one in enumerate(plane.maps(*found.modes))]

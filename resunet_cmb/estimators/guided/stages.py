@@ -53,7 +53,7 @@ class State(NamedTuple):
     weighted_b: Tensor
 
 
-class Found(NamedTuple):
+class Staged(NamedTuple):
     modes: list[Tensor]  # of α less its uniform part, κ, τ and E
     b: Tensor
     rotation: Tensor
@@ -87,7 +87,7 @@ class Passage:
             self.edges = _edge_nearness(self.weight_modes, plane)
         self.seen, self.weight, self.share = seen, weight, frame / map_sum(frame)
 
-    def run(self) -> Found:
+    def run(self) -> Staged:
         plane, guide = self.plane, self.guide
         q, u = (part * self.seen for part in self.qu)
         if self.layout.beam_floor:
@@ -118,9 +118,9 @@ class Passage:
         # Its memory of earlier stages puts back the noise that the fit itself absorbed.
         b = end.weighted_b * plane.on_modes(1 / guide.b_weight[-1])
         context = [*end.deflection, self.weight, *self.edges]
-        return Found([end.fields[0], kappa, end.fields[2], e], b, rotation, context)
+        return Staged([end.fields[0], kappa, end.fields[2], e], b, rotation, context)
 
-    def outputs(self, found: Found) -> dict[str, Tensor]:
+    def outputs(self, found: Staged) -> dict[str, Tensor]:
         """The maps, after the last filter."""
         shrink = ops.unstack(self.plane.on_modes(self.tuning.shrink))
         modes = (one * factor for one, factor in zip(found.modes, shrink, strict=True))
