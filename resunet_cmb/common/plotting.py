@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from resunet_cmb.common.geometry import Geometry, Healpix, WcsImage
-from resunet_cmb.common.geometry.tangent import angles_of
+from resunet_cmb.common.geometry.tangent import angles_of, axes_at, from_plane
 from resunet_cmb.common.graticule import Graticule
 from resunet_cmb.common.outputs import PathLike, atomic_write, require_file
 from resunet_cmb.common.skymap import SkyMap
@@ -132,24 +132,24 @@ class MapView:
     def _projected(
         self, sphere: Healpix, footprint: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        import healpy
-
-        projection: Any = healpy.projector.MollweideProj(xsize=_SIDE)
         middle, radius = (None, math.pi) if footprint is None else sphere.cap_around(footprint)
-        if radius < math.pi / 2:
-            reach = 1.03 * math.degrees(radius)
-            centre = np.ravel(healpy.vec2ang(middle, lonlat=True))
-            sizes = {"xsize": _SIDE, "ysize": _SIDE, "reso": 120 * reach / _SIDE}
-            projection = healpy.projector.AzimuthalProj(rot=centre, lamb=True, **sizes)
+        east = 1 - (2 * np.arange(_SIDE) + 1) / _SIDE
+        if middle is not None and radius < math.pi / 2:
+            reach = 1.03 * 2 * math.tan(radius / 2)
             self.extent = -reach, reach, -reach, reach
-        x, y = projection.ij2xy()
-        on_sky = ~np.ma.getmaskarray(x)
-        vectors = projection.xy2vec(np.asarray(x[on_sky]), np.asarray(y[on_sky]))
+            north, east = np.meshgrid(-reach * east, reach * east, indexing="ij")
+            vectors = np.tensordot(axes_at(*angles_of(middle)).T, from_plane(north, east), 1)
+            angles, on_sky = np.array(angles_of(vectors)), np.ones(north.shape, bool)
+        else:
+            turn = np.arcsin(-(east[::2] + east[1::2]) / 2)[:, None]
+            latitude = np.arcsin((2 * turn + np.sin(2 * turn)) / np.pi)
+            angles = np.array(np.broadcast_arrays(latitude, np.pi * east / np.cos(turn)))
+            on_sky = abs(angles[1]) <= np.pi
         index = np.full(on_sky.shape, -1)
-        index[on_sky] = sphere.places(healpy.vec2pix(sphere.nside, *vectors))
-        angles = np.full((2, *on_sky.shape), np.nan)
-        angles[:, on_sky] = angles_of(np.array(vectors))
-        return index, on_sky, angles
+        latitude, longitude = angles[:, on_sky]
+        places = np.stack([np.pi / 2 - latitude, longitude % (2 * np.pi)], axis=-1)
+        index[on_sky] = sphere.places(sphere.base.ang2pix(places))
+        return index, on_sky, np.where(on_sky, angles, np.nan)
 
 
 def balanced_limits(values: np.ndarray) -> tuple[float, float]:

@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy import fft, linalg, ndimage, signal, sparse
+from scipy import fft, linalg, ndimage, sparse
 
 from skyreconnet.network.designs import TILE
 
@@ -78,7 +78,8 @@ class WhitenedTile:
 
     def _solve(self, values: np.ndarray) -> np.ndarray:
         side, (y, x) = 2 * _REACH + 1, np.nonzero(self.free)
-        overlaps = np.pad(signal.correlate(self._kernel, self._kernel), TILE - side)
+        padded = np.pad(self._kernel, _REACH)
+        overlaps = np.pad(ndimage.correlate(padded, self._kernel, mode="constant"), TILE - side)
         normal = overlaps[y[:, None] - y + TILE - 1, x[:, None] - x + TILE - 1]
         normal[np.diag_indices(len(y))] *= 1 + 1e-10
         return linalg.cho_solve(linalg.cho_factor(normal, check_finite=False), values)
@@ -117,7 +118,8 @@ class WhitenedTile:
         return self._deviation(self._white, _LOCAL)
 
     def _whitened(self, tile: np.ndarray) -> np.ndarray:
-        return signal.fftconvolve(tile, self._kernel, "same") * _INNER
+        wrapped = _filtered(tile, fft.rfft2(self._kernel, tile.shape))  # right within _INNER
+        return np.roll(wrapped, -_REACH, (0, 1)) * _INNER
 
     def _deviation(self, tile: np.ndarray, window: float) -> np.ndarray:
         floor = _FLOOR * np.mean(tile[self.seen & _INNER] ** 2) + 1e-30
