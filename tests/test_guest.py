@@ -36,7 +36,8 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
 """
 
 
-def test_first_calls_are_silent_change_no_state_load_no_keras_and_survive_a_fork():
+def test_first_calls_are_silent_change_no_state_load_no_keras_and_survive_a_fork(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
     done = run_python("-W", "ignore::DeprecationWarning", "-c", FIRST_CALLS, timeout=300)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from resunet_cmb.common.outputs import PathLike, atomic_write, require_file
+from resunet_cmb.common.xla import keep_ffts_on_one_thread
 
 if TYPE_CHECKING:
     import keras
@@ -137,6 +138,7 @@ def load_archive(path: PathLike, record: Record, layers: str) -> "keras.Model":
     Its `record` attribute is all that we add. Keras finds our layers by their registered names,
     not by their modules, so they may move but must keep those names.
     """
+    keep_ffts_on_one_thread()
     with _sparing_random_state():
         import keras
 

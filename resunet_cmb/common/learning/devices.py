@@ -9,6 +9,7 @@ from typing import Any
 
 from resunet_cmb.common.notices import log
 from resunet_cmb.common.workers import available_cores, ordered_map
+from resunet_cmb.common.xla import keep_ffts_on_one_thread
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Devices:
 
         A model built here belongs to the devices: copy its weights to a new one to score and save.
         """
+        keep_ffts_on_one_thread()
         if self.processes > 1 and "keras" not in sys.modules:
             os.environ["KERAS_BACKEND"] = "jax"
         import keras
@@ -105,6 +107,7 @@ class Devices:
 
 
 def has_gpu() -> bool:
+    keep_ffts_on_one_thread()  # since this may be what starts XLA
     import keras
 
     if keras.backend.backend() == "jax":
