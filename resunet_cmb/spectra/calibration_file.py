@@ -21,7 +21,7 @@ from resunet_cmb.spectra.tally import Tally
 from resunet_cmb.survey.mosaic import Mosaic
 from resunet_cmb.survey.pieces import Piece
 
-KIND, FORMAT_VERSION = "resunet_cmb calibration", 1
+KIND, FORMAT_VERSION = "resunet_cmb calibration", 2
 _FITTED = ("noise", "noise_curve", "efficiency", "excess", "excess_ee", "patchiness", "has_sources")
 _LEAST_PAUSE = 2.0  # seconds between two saves
 _PAUSE_PER_WRITE = 30  # so that saving a large map's sums costs 3% at most
@@ -163,6 +163,8 @@ class CalibrationFile:
         with file:
             if file.attrs.get("kind") != KIND:
                 raise ValueError(not_ours)
+            if file.attrs["format_version"] < FORMAT_VERSION:  # its skies were paired otherwise
+                raise ValueError(f"{self.path} is of an older format. Give another `calibration`.")
             if file.attrs["format_version"] > FORMAT_VERSION:
                 raise ValueError(f"{self.path} is from a newer release. Upgrade the package.")
             yield file

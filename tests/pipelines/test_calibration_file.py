@@ -136,6 +136,6 @@ def test_a_file_that_is_no_calibration_of_ours_is_refused_and_kept(calibrated, t
         estimate(sky).spectra(calibration=tmp_path / "notes.h5")
     assert (tmp_path / "notes.h5").read_text() == "notes"
     with h5py.File(shutil.copy(path, tmp_path), "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 3
     with pytest.raises(ValueError, match="newer release"):
         estimate(sky).spectra(calibration=tmp_path / path.name)
